@@ -1,0 +1,3 @@
+from fedleaf.main import main
+
+main()

@@ -1,0 +1,145 @@
+"""The `fedleaf` command. Each command imports what it needs, so that diagnosis never loads PyTorch."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import fedleaf
+from fedleaf import output
+from fedleaf_common.config import Plan, load_recipe, load_settings
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
+from fedleaf_common.results import Results
+
+app = typer.Typer(
+    help="Train leaf-disease classifiers together while every lab keeps its photos.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ModelFile = Annotated[Path, Argument(help="A lab's model.onnx.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")]
+Weights = Annotated[Path | None, Option(metavar="DIR", help="A folder from `fedleaf weights`, to download nothing.")]
+RecipeName = Annotated[str | None, Option(metavar="NAME|FILE", help="The backbones and training settings.")]
+
+
+@app.command()
+def demo(out: Out = Path("fedleaf-demo"), weights: Weights = None) -> None:
+    """Run five labs of generated leaves through the real pipeline."""
+    with _resumable():
+        from fedleaf_simulations.demo import PHOTOS_FOLDER, run_demo
+
+        _conclude(run_demo(out, weights, Progress()), out)
+    example = [out / "labs" / "jute" / "model.onnx", out / PHOTOS_FOLDER / "jute" / "test"]
+    print(f"\nTry a model:\n  {_command()} predict {shlex.join(map(str, example))}")
+    print("Now with your own photos (a folder for each lab, holding a folder for each class):")
+    print(f"  {_command()} simulate photos/lab-a photos/lab-b --out runs/first")
+
+
+@app.command()
+def simulate(
+    photos: Annotated[list[Path], Argument(help="Each lab's folder: class folders, or train/, val/ and test/.")],
+    out: Out,
+    recipe: RecipeName = None,
+    rounds: Annotated[int | None, Option(metavar="N", help=f"Rounds to train.  [default: {Plan().rounds}]")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help=f"Seeds training.  [default: {Plan().seed}]")] = None,
+    labs_per_site: Annotated[int | None, Option(metavar="N", help="Deal each folder's photos to N labs.")] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings; options win.")] = None,
+    start_from: Annotated[Path | None, Option("--from", metavar="RUN", help="Start from its backbones.")] = None,
+    alone: Annotated[bool | None, Option("--alone/--no-alone", help="Compare with each lab alone (default).")] = None,
+    weights: Weights = None,
+) -> None:
+    """Federate photo folders on this machine, and leave each lab a model."""
+    settings = load_settings(
+        config, recipe=recipe, rounds=rounds, seed=seed, labs_per_site=labs_per_site, alone=alone, weights=weights
+    )
+    with _resumable():
+        from fedleaf_simulations.simulate import simulate
+
+        _conclude(simulate(photos, out, settings, Progress(), start_from=start_from), out)
+
+
+@app.command()
+def predict(
+    model: ModelFile,
+    photos: Annotated[list[Path], Argument(help="Photos, or folders of them.")],
+    as_json: Json = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Diagnose photos."""
+    if as_json and as_csv:
+        raise FedleafError("Both --json and --csv are given. Choose one.")
+    loaded = fedleaf.load(model)
+    diagnoses, unread = loaded.predict_all(photos, Progress())
+    if as_json:
+        output.write_json(diagnoses)
+    elif as_csv:
+        output.write_csv(diagnoses, loaded.labels)
+    else:
+        output.show_diagnoses(diagnoses)
+    if unread:
+        raise FedleafError("\n".join(map(str, unread)))
+
+
+@app.command()
+def evaluate(
+    model: ModelFile, photos: Annotated[Path, Argument(help="A folder of class folders.")], as_json: Json = False
+) -> None:
+    """Score a model on labelled photos."""
+    evaluation = fedleaf.evaluate(fedleaf.load(model), photos)
+    if as_json:
+        print(evaluation.model_dump_json(indent=1))
+    else:
+        output.show_evaluation(evaluation)
+
+
+@app.command("weights")
+def save_weights(folder: Annotated[Path, Argument(metavar="DIR")], recipe: RecipeName = None) -> None:
+    """Save pretrained weights for a machine without internet."""
+    from fedleaf_client.training.pretrained import copy_weights
+
+    for backbone in load_recipe(recipe or "default").backbones:
+        print(copy_weights(backbone, folder))
+
+
+def main() -> None:
+    try:
+        app(prog_name="fedleaf")
+    except FedleafError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        sys.exit(f"Error: {error.strerror or error}{where}. Check the path, its permissions and the free disk space.")
+
+
+def _conclude(results: Results, out: Path) -> None:
+    output.show_run(results, out)
+    if results.unfinished:
+        raise FedleafError(
+            f"These labs have no model: {', '.join(results.unfinished)}. Fix the cause above, then run the same "
+            "command again. A lab that completed no round needs a new run."
+        )
+
+
+def _command() -> str:
+    """This program as the user can type it: `make demo` runs it from a venv that is not on the path."""
+    return "fedleaf" if shutil.which("fedleaf") or Path(sys.argv[0]).stem != "fedleaf" else shlex.quote(sys.argv[0])
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command to go on from the last whole round.", file=sys.stderr)
+        raise typer.Exit(130) from None

@@ -1,0 +1,79 @@
+"""Results as they appear on stdout."""
+
+import csv
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from fedleaf_common.reports import wording
+from fedleaf_common.reports.wording import percent, points
+from fedleaf_common.results import Evaluation, Results
+
+if TYPE_CHECKING:
+    from fedleaf_client.diagnosis.model import Diagnosis
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def show_run(results: Results, out: Path) -> None:
+    rows = []
+    for name, lab in results.labs.items():
+        accuracies = [percent(test.accuracy if test else None) for test in (lab.test.federated, lab.test.alone)]
+        gain = lab.test.difference
+        difference = f"{points(gain.accuracy)} ({' to '.join(map(points, gain.interval))})" if gain else "n/a"
+        rows.append([name, *accuracies, difference, lab.choice.exported])
+    _table(["Lab", "Federated", "Alone", "Points (95% interval)", "Exported"], rows)
+    for name, lab in results.labs.items():
+        for line in wording.cautions(lab):
+            print(f"{name}: {line}")
+    print(wording.overall(results))
+    print(f"Report: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
+
+
+def show_evaluation(evaluation: Evaluation) -> None:
+    low, high = map(percent, evaluation.accuracy_interval)
+    print(f"Accuracy {percent(evaluation.accuracy)} on {evaluation.photos} photos (95% interval {low} to {high})")
+    print(f"Macro-F1 {percent(evaluation.macro_f1)}")
+    rows = [
+        [label, str(figures.photos), *map(percent, (figures.precision, figures.recall, figures.f1))]
+        for label, figures in evaluation.per_class.items()
+        if figures.photos
+    ]
+    _table(["Class", "Photos", "Precision", "Recall", "F1"], rows)
+
+
+def show_diagnoses(diagnoses: Sequence["Diagnosis"]) -> None:
+    for diagnosis in diagnoses:
+        doubt = "" if diagnosis.sure else ", not sure"
+        print(f"{diagnosis.photo}: {diagnosis.label} ({percent(diagnosis.probabilities[diagnosis.label])}{doubt})")
+
+
+def write_json(diagnoses: Sequence["Diagnosis"]) -> None:
+    print(json.dumps([dataclasses.asdict(diagnosis) for diagnosis in diagnoses], indent=1))
+
+
+def write_csv(diagnoses: Sequence["Diagnosis"], labels: Sequence[str]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["photo", "label", "sure", *(f"p({label})" for label in labels)])
+    for diagnosis in diagnoses:
+        probabilities = (f"{diagnosis.probabilities[label]:.6f}" for label in labels)
+        writer.writerow([_text(diagnosis.photo), _text(diagnosis.label), str(diagnosis.sure).lower(), *probabilities])
+
+
+def _text(cell: str) -> str:
+    """Keep a spreadsheet from running a name as a formula."""
+    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    columns = [Column(headers[0], overflow="fold"), *(Column(header, justify="right") for header in headers[1:])]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False).print(table)

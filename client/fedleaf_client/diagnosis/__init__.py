@@ -1,0 +1,1 @@
+"""Using an exported model. Imports neither PyTorch nor Flower."""

@@ -1,0 +1,1 @@
+"""Finding, decoding and splitting photos. Nothing here writes to a photo folder."""

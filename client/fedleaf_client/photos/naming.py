@@ -1,0 +1,67 @@
+"""From a lab's folder names and its lab.toml to the names that labs have in common."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from pydantic import Field
+
+from fedleaf_common.config import read_toml
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.files import Record
+from fedleaf_common.names import normalise
+
+UNSPECIFIED = "unspecified"
+_CROP_MARK = "___"
+
+
+class LabFile(Record):
+    """`aliases` maps a class as this lab spells it to the name agreed with other labs."""
+
+    crop: str | None = Field(None, pattern=r"[^\s_\-]")
+    recipe: str | None = None
+    aliases: dict[str, str] = {}
+
+
+def read_lab_file(root: Path) -> LabFile:
+    for path in sorted(root.iterdir()):
+        if path.name.casefold() == "lab.toml":
+            return read_toml(LabFile, path)
+        if path.name.casefold() == "lab.toml.txt":
+            raise FedleafError(f"{path} was saved with an extra ending. Rename it to lab.toml.")
+    return LabFile()
+
+
+def split_crop(folder_name: str) -> tuple[str | None, str]:
+    """`Tomato___Late_blight` names a crop and a class; any other folder names a class alone."""
+    crop, _, name = folder_name.partition(_CROP_MARK)
+    return (crop, name) if normalise(crop) and normalise(name) else (None, folder_name)
+
+
+def agreed_names(folder_names: Iterable[str], lab_file: LabFile, root: Path) -> dict[str, tuple[str, str]]:
+    """The crop and the class that each folder stands for.
+
+    The crop in lab.toml wins over one in the folder names, unless those tell several crops apart.
+    """
+    parts = {folder: split_crop(folder) for folder in folder_names}
+    crops = {normalise(crop): crop for crop, _ in parts.values() if crop}
+    only_crop = next(iter(crops.values())) if len(crops) == 1 else None
+    aliases = _checked_aliases(lab_file.aliases, parts, root)
+    agreed = {}
+    for folder, (crop, name) in parts.items():
+        alias_crop, name = split_crop(aliases.get(normalise(folder)) or aliases.get(normalise(name)) or name)
+        own_crop = crop if len(crops) > 1 else None
+        agreed[folder] = (alias_crop or own_crop or lab_file.crop or only_crop or UNSPECIFIED, name)
+    return agreed
+
+
+def _checked_aliases(
+    aliases: Mapping[str, str], parts: Mapping[str, tuple[str | None, str]], root: Path
+) -> dict[str, str]:
+    known = {normalise(spelling) for folder, (_, name) in parts.items() for spelling in (folder, name)}
+    for written in aliases:
+        if normalise(written) not in known:
+            raise FedleafError(
+                f"The lab.toml in {root} has an alias for {written}, which is no class folder. "
+                f"Put one of these on the left of the = sign: {', '.join(parts)}."
+            )
+    return {normalise(written): agreed for written, agreed in aliases.items()}

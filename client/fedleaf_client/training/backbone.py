@@ -1,0 +1,72 @@
+"""A backbone: a frozen trunk, a trained tail, and a projection into the space of name anchors."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedleaf_client.training import pretrained, stages
+from fedleaf_common.arrays import Floats
+from fedleaf_common.config import MemberRecipe
+from fedleaf_common.messages import Pin
+from fedleaf_common.names import ANCHOR_WIDTH
+
+
+class Backbone(nn.Module):
+    """One resident copy serves every lab in a process: each loads its own offset before it works."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, member: MemberRecipe, weights: Path, device: torch.device) -> None:
+        super().__init__()
+        network: Any = pretrained.create_network(member, weights)
+        self.member = member
+        self.register_buffer("mean", 255 * torch.tensor(network.pretrained_cfg["mean"]).view(1, 3, 1, 1))
+        self.register_buffer("deviation", 255 * torch.tensor(network.pretrained_cfg["std"]).view(1, 3, 1, 1))
+        self.trunk, self.tail = stages.cut(network, member)
+        with torch.no_grad():
+            width = self.tail(self.trunk(torch.zeros(1, 3, member.size, member.size))).shape[1]
+        self.projection = nn.Linear(width, ANCHOR_WIDTH)
+        nn.init.zeros_(self.projection.weight)
+        nn.init.zeros_(self.projection.bias)
+        self.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        self._shared = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        self._pretrained = self._flat()
+        self.pin = Pin(
+            pretrained_sha256=hashlib.sha256(weights.read_bytes()).hexdigest(),
+            tail_stages=member.tail_stages,
+            size=member.size,
+            shapes={name: tuple(weight.shape) for name, weight in self._shared.items()},
+        )
+
+    def features(self, pixels: Tensor) -> Tensor:
+        """The trunk's output for uint8 pictures shaped (photos, height, width, 3), resized if they are another size."""
+        pictures, size = pixels.permute(0, 3, 1, 2).float(), self.member.size
+        if pictures.shape[-1] != size:
+            pictures = nn.functional.interpolate(pictures, (size, size), mode="bilinear")
+        features: Tensor = self.trunk((pictures - self.mean) / self.deviation)
+        return features
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        embedded: Tensor = self.projection(self.tail(self.features(pixels)))
+        return embedded
+
+    @torch.no_grad()
+    def load_offset(self, offset: Floats) -> None:
+        """Set the trained weights to the pretrained ones plus `offset`."""
+        flat = self._pretrained + torch.from_numpy(offset).to(self._pretrained.device)
+        weights = list(self._shared.values())
+        for weight, part in zip(weights, torch.split(flat, [weight.numel() for weight in weights]), strict=True):
+            weight.copy_(part.view(weight.shape))
+            weight.grad = None
+
+    def change_from(self, offset: Floats) -> Floats:
+        """How far the trained weights have moved since `load_offset(offset)`."""
+        start = self._pretrained + torch.from_numpy(offset).to(self._pretrained.device)
+        return self._flat().sub_(start).cpu().numpy()
+
+    def _flat(self) -> Tensor:
+        return torch.cat([weight.detach().reshape(-1) for weight in self._shared.values()])

@@ -1,0 +1,29 @@
+"""Which views a lab trains on in a round: a pure function of its photos, the round and the seed."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedleaf_client.photos.collection import Photo
+from fedleaf_client.training.views import View
+from fedleaf_common.config import Recipe
+from fedleaf_common.seeds import derive_seed
+
+
+def round_batches(photos: Sequence[Photo], recipe: Recipe, number: int, seed: int) -> list[list[View]]:
+    """Batches of near-equal size from an endless series of shuffled passes, each showing a photo's next view.
+
+    A lab too large for one pass a round goes on where the last round stopped.
+    """
+    training, count = recipe.training, len(photos)
+    one_pass = math.ceil(count / training.batch_size)
+    steps = min(max(one_pass, training.min_steps), training.max_steps)
+    length = count if steps == one_pass else steps * min(training.batch_size, count)
+    passes, places = np.divmod(np.arange((number - 1) * length, number * length), count)
+    orders = {p: np.random.default_rng(derive_seed(seed, p)).permutation(count) for p in set(passes.tolist())}
+    views = []
+    for current, place in zip(passes.tolist(), places.tolist(), strict=True):
+        photo = photos[orders[current][place]]
+        views.append(View(photo, (int(photo.digest[8:12], 16) + current) % recipe.augmentation.views))
+    return [[views[i] for i in batch] for batch in np.array_split(np.arange(length), steps)]

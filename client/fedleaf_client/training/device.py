@@ -1,0 +1,31 @@
+"""Where training runs, and in which precision."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fedleaf_common.errors import FedleafError
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`dtype` is bfloat16 only where the hardware computes it natively: emulated, it is slower than float32."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def __str__(self) -> str:
+        return f"{self.device.type} in {str(self.dtype).removeprefix('torch.')}"
+
+
+def pick_hardware(wanted: str) -> Hardware:
+    if wanted != "cpu" and torch.cuda.is_available():
+        torch.backends.cudnn.deterministic = True
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return Hardware(torch.device("cuda"), torch.bfloat16 if native else torch.float32)
+    if wanted == "cuda":
+        raise FedleafError('PyTorch finds no CUDA device. Check the driver, or set device = "cpu".')
+    return Hardware(torch.device("cpu"), torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32)

@@ -1,0 +1,42 @@
+"""A model's figures on labelled photos."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.metrics import auc, roc_curve
+
+from fedleaf_common import comparison, metrics
+from fedleaf_common.arrays import Flags, Floats, Integers
+from fedleaf_common.results import ClassFigures, Evaluation, Roc
+
+_ROC_POINTS = 101
+
+
+def evaluate(probabilities: Floats, truth: Integers, labels: Sequence[str]) -> Evaluation:
+    """`probabilities` is shaped (photos, classes), with at least one photo."""
+    predicted = probabilities.argmax(1)
+    confusion = metrics.confusion_matrix(truth, predicted, len(labels))
+    rates = metrics.rates(metrics.one_vs_rest(confusion))
+    return Evaluation(
+        photos=len(truth),
+        accuracy=float((predicted == truth).mean()),
+        accuracy_interval=comparison.accuracy_interval(predicted == truth),
+        macro_f1=metrics.macro_f1(confusion),
+        confusion=confusion.tolist(),
+        per_class={
+            label: ClassFigures(
+                photos=int(confusion[i].sum()),
+                roc=roc(probabilities[:, i], truth == i),
+                **{name: float(rates[name][i]) for name in ("precision", "recall", "f1", "specificity", "mcc")},
+            )
+            for i, label in enumerate(labels)
+        },
+    )
+
+
+def roc(scores: Floats, positive: Flags) -> Roc | None:
+    """One class against the rest, or None unless both have photos."""
+    if positive.all() or not positive.any():
+        return None
+    fpr, tpr, _ = roc_curve(positive, scores)
+    return Roc(auc=float(auc(fpr, tpr)), tpr=np.interp(np.linspace(0, 1, _ROC_POINTS), fpr, tpr).round(3).tolist())

@@ -1,0 +1,58 @@
+"""How class names act across labs without being sent.
+
+Both functions of a name here belong to the stored format: trained backbones are useless if they change. They use
+SHAKE-256 alone, so they give the same result on every platform.
+"""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from fedleaf_common.arrays import Floats, Integers
+
+ANCHOR_WIDTH = 128
+SKETCH_SLOTS = 16384
+_SLOTS_PER_CLASS = 8
+
+
+def normalise(name: str) -> str:
+    """Drop the differences that are only spelling: Unicode form, case, spaces, `_` and `-`."""
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"[\s_\-\u2010-\u2015]+", "", folded)
+
+
+def class_key(crop: str, name: str, *, lab: str) -> str:
+    """The identity of a class. A bare number means something else in every lab, so it is tied to its lab."""
+    key = f"{normalise(crop)}/{normalise(name)}"
+    return f"{key}/{lab}" if normalise(name).isdecimal() else key
+
+
+def anchors(keys: Sequence[str]) -> Floats:
+    """One fixed unit vector per class, shaped (classes, ANCHOR_WIDTH)."""
+    data = b"".join(_hash("anchor", key, ANCHOR_WIDTH // 8) for key in keys)
+    bits = np.unpackbits(np.frombuffer(data, np.uint8)).reshape(len(keys), ANCHOR_WIDTH)
+    return np.asarray((2.0 * bits - 1) / np.sqrt(ANCHOR_WIDTH), np.float32)
+
+
+def sketch(keys: Iterable[str]) -> Integers:
+    """A Bloom filter of classes. Summed over labs, it tells a lab whether anyone trained a class that it wants."""
+    slots = np.zeros(SKETCH_SLOTS, np.int16)
+    for key in keys:
+        slots[_slots(key)] = 1
+    return slots
+
+
+def in_sketch(key: str, slots: Integers) -> bool:
+    """Never wrongly false; wrongly true about 5 times in a million when the sketch holds 500 classes."""
+    return bool(slots[_slots(key)].all())
+
+
+def _slots(key: str) -> Integers:
+    return np.asarray(np.frombuffer(_hash("sketch", key, 2 * _SLOTS_PER_CLASS), ">u2") % SKETCH_SLOTS)
+
+
+def _hash(purpose: str, key: str, size_bytes: int) -> bytes:
+    return hashlib.shake_256(f"fedleaf {purpose} 1\0{key}".encode()).digest(size_bytes)

@@ -1,0 +1,99 @@
+"""The report's charts, each as an SVG data address. Users' names are drawn as plain text."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from fedleaf_common import schedule
+from fedleaf_common.results import Evaluation, LabResult, Results
+
+_COLOURS = {"federated": "#1f7a4d", "alone": "#b5651d"}
+_LINES = {"federated": "-", "alone": "--"}
+_MAX_NAMED_CURVES = 10
+_STYLE: Any = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedleaf",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e8e8e4",
+    "legend.frameon": False,
+}
+
+
+def differences(results: Results) -> str | None:
+    """Each lab's gain over training alone, with its interval."""
+    gains = {name: lab.test.difference for name, lab in results.labs.items() if lab.test.difference}
+
+    def draw(axes: Axes) -> None:
+        for row, gain in enumerate(gains.values()):
+            axes.plot(100 * np.array(gain.interval), [row, row], color="#9db8a8", linewidth=3)
+            axes.plot(100 * gain.accuracy, row, "o", color=_COLOURS["federated"])
+        axes.axvline(0, color="#555", linewidth=1)
+        axes.set_yticks(range(len(gains)), list(gains))
+        axes.set(
+            ylim=(len(gains) - 0.4, -0.6), xlabel="Federated minus alone, in points of test accuracy (95% interval)"
+        )
+
+    return _chart(draw, 8, 0.9 + 0.26 * len(gains)) if gains else None
+
+
+def learning_curve(lab: LabResult, rounds: int, figure: str) -> str | None:
+    """`figure` is "loss" or "accuracy"."""
+    curves = {
+        kind: [(number, value) for number, point in curve.items() if (value := getattr(point, figure)) is not None]
+        for kind, curve in lab.curves.items()
+    }
+
+    def draw(axes: Axes) -> None:
+        for kind, curve in curves.items():
+            axes.plot(*zip(*curve, strict=True), linestyle=_LINES[kind], marker=".", color=_COLOURS[kind], label=kind)
+        if lab.trained_on_validation:
+            axes.axvspan(schedule.held_out_rounds(rounds) + 0.5, rounds + 0.5, color="#f0f0ea", label="finishing")
+        if figure == "accuracy":
+            axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+            axes.set_ylim(0, 1.03)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.set(xlim=(0.5, rounds + 0.5), xlabel="Round")
+        axes.set_title("Training loss" if figure == "loss" else "Validation accuracy (soft vote)")
+        axes.legend()
+
+    return _chart(draw, 4.4, 2.8) if any(curves.values()) else None
+
+
+def roc_curves(evaluation: Evaluation, title: str) -> str | None:
+    """One curve per class. The legend names those with the smallest areas."""
+    found = [(name, figures.roc) for name, figures in evaluation.per_class.items() if figures.roc]
+    curves = sorted(found, key=lambda curve: curve[1].auc)[:_MAX_NAMED_CURVES]
+    colours = {name: f"C{i}" for i, name in enumerate(name for name, _ in found if name in dict(curves))}
+
+    def draw(axes: Axes) -> None:
+        lines = {
+            name: axes.plot([0, *np.linspace(0, 1, len(roc.tpr))], [0, *roc.tpr], color=colours.get(name, "#ccc"))[0]
+            for name, roc in found
+        }
+        axes.set(title=title, xlabel="False-positive rate", ylabel="True-positive rate")
+        labels = [f"{name} ({roc.auc:.3f})" for name, roc in curves]
+        axes.legend([lines[name] for name, _ in curves], labels, loc="lower right", fontsize=7).set_in_layout(False)
+
+    return _chart(draw, 4.4, 3.4) if curves else None
+
+
+def _chart(draw: Callable[[Axes], None], width: float, height: float) -> str:
+    svg = io.BytesIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its own fonts.
+        figure = Figure((width, height), layout="constrained")
+        draw(figure.subplots())
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

@@ -1,0 +1,93 @@
+"""A lab's result in plain words, for the report and for the terminal."""
+
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Literal
+
+from fedleaf_common.results import LabResult, Results, Source
+
+Tone = Literal["good", "bad", "level"]
+
+
+def percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{100 * share:.1f}%"
+
+
+def points(difference: float) -> str:
+    return f"{round(100 * difference, 1) + 0.0:+.1f}"
+
+
+def headline(lab: LabResult) -> tuple[str, Tone]:
+    """Claims a gain or a loss only when the whole interval lies on one side of zero."""
+    if lab.test.federated is None:
+        return "Not tested", "level"
+    if lab.test.difference is None:
+        return "Not compared with training alone", "level"
+    low, high = lab.test.difference.interval
+    if low > 0:
+        return "Federation helped", "good"
+    if high < 0:
+        return "Training alone did better", "bad"
+    return "No clear difference", "level"
+
+
+def figures(lab: LabResult) -> str:
+    test = lab.test
+    if test.federated is None:
+        return "This lab has no test photos, so its accuracy is unknown. Add photos, or a test folder."
+    text = f"The federated model got {percent(test.federated.accuracy)} of {test.federated.photos} test photos right"
+    if test.alone is None or test.difference is None:
+        return f"{text}."
+    low, high = test.difference.interval
+    return (
+        f"{text}, and the lab alone {percent(test.alone.accuracy)}: {points(test.difference.accuracy)} points, "
+        f"probably between {points(low)} and {points(high)}."
+    )
+
+
+def exported(lab: LabResult) -> str:
+    choice = lab.choice
+    model = "the federated model" if choice.exported == "federated" else "the model trained alone"
+    close = f"{choice.validation_photos} validation photos could not tell the two apart"
+    why = {
+        "better": f"it was clearly better on {choice.validation_photos} validation photos",
+        "too_close": close if choice.validation_photos else "there were no validation photos to compare on",
+        "wanted_classes": "only it knows all the classes that this lab wants and others trained",
+        "not_compared": "training alone was switched off",
+    }[choice.reason]
+    return f"Exported {model}, because {why}."
+
+
+def cautions(lab: LabResult) -> list[str]:
+    """What the lab should know before it trusts its model."""
+    lines = []
+    if borrowed := _classes(lab, "other_labs"):
+        lines.append(f"Learned from other labs only (the lab alone misses every such photo): {_listed(borrowed)}.")
+    if untrained := _classes(lab, "untrained"):
+        lines.append(f"No lab trained these classes, so the model never predicts them: {_listed(untrained)}.")
+    untested = [name for name, info in lab.classes.items() if not info.test and info.source != "untrained"]
+    if untested and lab.test.federated:
+        lines.append(f"No test photos, so not checked: {_listed(untested)}.")
+    return lines
+
+
+def overall(results: Results) -> str:
+    tests = [lab.test for lab in results.labs.values()]
+    federated = [test.federated.accuracy for test in tests if test.federated]
+    alone = [test.alone.accuracy for test in tests if test.alone]
+    if not federated:
+        return "No lab has test figures."
+    kind = "generated leaves" if results.generated else "test photos"
+    text = f"Mean accuracy on {kind}: {percent(fmean(federated))} federated"
+    text += f", {percent(fmean(alone))} alone." if alone else "."
+    if not any(lab.shares_classes_with for lab in results.labs.values()):
+        text += " No two labs have a class in common, so expect little from federation."
+    return text
+
+
+def _classes(lab: LabResult, source: Source) -> list[str]:
+    return [name for name, info in lab.classes.items() if info.source == source]
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(names)

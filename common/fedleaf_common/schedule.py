@@ -1,0 +1,15 @@
+"""What each round is for, and how fast it learns. A federation and a lab alone follow the same schedule."""
+
+import math
+
+_LAST_PACE = 0.2
+
+
+def held_out_rounds(rounds: int) -> int:
+    """The rounds trained without validation photos. In the rest, the finishing rounds, small labs train on them too."""
+    return rounds - (rounds + 2) // 4
+
+
+def pace(number: int, rounds: int) -> float:
+    """The factor on every learning rate in round `number` (from 1): a cosine that stays high enough to finish on."""
+    return _LAST_PACE + (1 - _LAST_PACE) * (1 + math.cos(math.pi * (number - 1) / rounds)) / 2

@@ -1,0 +1,53 @@
+"""A Flower Grid whose nodes are calls to one ClientApp in this process."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
+from fedleaf_common.flower_internals import Run, act_as_server, set_message_id
+
+_RUN_ID = 1
+
+
+class InProcessGrid(Grid):
+    """A node works when its reply is pulled, so only one lab's update is in memory at a time."""
+
+    def __init__(self, app: ClientApp, node_ids: Iterable[int]) -> None:
+        self._app, self._run = app, act_as_server(_RUN_ID)
+        self._contexts = {node: Context(_RUN_ID, node, {}, RecordDict(), {}) for node in node_ids}
+        self._waiting: dict[str, Message] = {}
+        self._ids = map(str, itertools.count())
+        self.server_context = Context(_RUN_ID, 0, {}, RecordDict(), {})
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        return list(self._contexts)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        pushed = dict(zip(self._ids, messages, strict=False))
+        for message_id, message in pushed.items():
+            set_message_id(message, message_id)
+        self._waiting |= pushed
+        return list(pushed)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
+        for message_id in message_ids:
+            message = self._waiting.pop(message_id)
+            yield self._app(message, self._contexts[message.metadata.dst_node_id])
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterator[Message]:
+        return self.pull_messages(self.push_messages(messages))

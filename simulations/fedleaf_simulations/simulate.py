@@ -1,0 +1,111 @@
+"""A whole federation in one process: the ServerApp and the ClientApp, joined by an in-process Grid."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedleaf_client.app import client_app
+from fedleaf_client.conclusion import OUTCOME_FILE
+from fedleaf_client.lab import Lab
+from fedleaf_client.photos.collection import Collection
+from fedleaf_client.training.export import Exporter
+from fedleaf_client.training.learner import Learner
+from fedleaf_client.training.workshop import Workshop
+from fedleaf_common import files
+from fedleaf_common.config import Settings
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
+from fedleaf_common.reports.page import render
+from fedleaf_common.results import LabOutcome, LabResult, Results
+from fedleaf_server.checkpoint import Checkpoint
+from fedleaf_server.coordinator import Job, server_app
+from fedleaf_simulations import sites
+from fedleaf_simulations.grid import InProcessGrid
+from fedleaf_simulations.run_folder import Manifest, RunFolder, fingerprint
+
+_FIRST_NODE_ID = 101
+
+
+def simulate(
+    photos: Sequence[Path],
+    out: Path,
+    settings: Settings,
+    progress: Progress,
+    *,
+    start_from: Path | None = None,
+    generated: bool = False,
+) -> Results:
+    """Run or resume a federation of photo folders, and write its models, results and report under `out`."""
+    folder = RunFolder(out)
+    folder.require_usable(photos)
+    if start_from and start_from.resolve() == out.resolve():
+        raise FedleafError("--from and --out name the same folder. Give the new season its own --out.")
+    earlier = RunFolder(start_from).as_earlier() if start_from else None
+    labs, trained = sites.read_labs(photos, settings.labs_per_site, earlier.trained if earlier else set(), progress)
+    recipe = sites.shared_recipe(labs, settings)
+    for line in sites.overview(labs):
+        progress.note(line)
+    progress.note(f"Loading {', '.join(recipe.backbones)}")
+    workshop = Workshop(recipe, settings, folder.cache)
+    if earlier and list(earlier.start.digests.items()) != list(workshop.digests.items()):
+        raise FedleafError(
+            f"The run in {start_from} used other backbones, sizes or tail_stages. Give its recipe with --recipe."
+        )
+    manifest = Manifest(
+        plan=settings.plan,
+        recipe=recipe,
+        pins=workshop.digests,
+        labs={lab.name: fingerprint(lab) for lab in labs},
+        earlier=earlier.digest if earlier else None,
+        generated=generated,
+    )
+    with folder.claim(manifest, labs, trained, earlier.start if earlier else Checkpoint()):
+        _federate(labs, workshop, folder, progress, generated=generated)
+        results = _collect(manifest, labs, folder)
+        files.save(folder.results, results)
+        files.write_atomically(folder.report, render(results).encode())
+        if not results.unfinished:
+            shutil.rmtree(folder.cache, ignore_errors=True)
+    return results
+
+
+def _federate(
+    collections: Sequence[Collection], workshop: Workshop, folder: RunFolder, progress: Progress, *, generated: bool
+) -> None:
+    history, exporter = Checkpoint.load(folder.server).history, Exporter(workshop)
+    labs = {
+        node: Lab(Learner(collection, workshop), folder.home(collection.name), exporter, progress, generated)
+        for node, collection in enumerate(collections, _FIRST_NODE_ID)
+    }
+    resumed = f", resuming after round {len(history.rounds)}" if history.rounds else ""
+    progress.note(f"Training on {workshop.hardware}{resumed}")
+    waiting = [lab for lab in labs.values() if not (lab.home / OUTCOME_FILE).exists()]
+    views = workshop.uncached([view for lab in waiting for view in lab.learner.views_needed()])
+    with progress.bar("Caching trunk output", len(views)) as advance:
+        workshop.prepare(views, advance)
+    grid = InProcessGrid(client_app(lambda context: labs[context.node_id]), labs)
+    job = Job(folder.server, workshop.plan, workshop.recipe, {lab.name: node for node, lab in labs.items()}, progress)
+    server_app(job)(grid, grid.server_context)
+
+
+def _collect(manifest: Manifest, labs: Sequence[Collection], folder: RunFolder) -> Results:
+    """Only a simulation can do this: it reads each lab's outcome from that lab's own folder."""
+    history, partners = Checkpoint.load(folder.server).history, sites.partners(labs)
+    assert history.tuning is not None
+    return Results(
+        generated=manifest.generated,
+        plan=manifest.plan,
+        recipe=manifest.recipe,
+        continued=manifest.earlier is not None,
+        labs={
+            name: LabResult(
+                **dict(files.load(LabOutcome, folder.home(name) / OUTCOME_FILE)),
+                **dict(history.traffic[name]),
+                shares_classes_with=partners[name],
+            )
+            for name in sorted(history.finished)
+        },
+        unfinished=history.unfinished,
+        rounds=history.rounds,
+        fusion=history.tuning,
+    )
