@@ -39,7 +39,7 @@ class Training(Record):
     batch_size: int = Field(16, ge=1, le=1024)
     min_steps: int = Field(4, ge=1)
     max_steps: int = Field(24, ge=1, le=256)
-    projection_learning_rate: float = Field(1e-3, gt=0, le=0.1)
+    projection_learning_rate: float = Field(3e-4, gt=0, le=0.1)
     dropout: float = Field(0.2, ge=0, lt=1)
     label_smoothing: float = Field(0.1, ge=0, lt=1)
 
@@ -69,7 +69,7 @@ class Recipe(Record):
 class Plan(Record):
     """The settings that decide a run's result, beside its recipe and photos."""
 
-    rounds: int = Field(12, ge=1, le=10_000)
+    rounds: int = Field(16, ge=1, le=10_000)
     seed: int = Field(0, ge=0)
     alone: bool = True
     labs_per_site: int = Field(1, ge=1, le=255)

@@ -40,7 +40,7 @@ def draw_leaf(shape: Shape, symptom: Symptom, rng: np.random.Generator) -> Image
     leaf = (np.array(shape.colour) + rng.normal(0, 7, 3)) * (0.85 + 0.3 * _noise(5, rng))[..., None]
     leaf = _paint(leaf, (165, 195, 115), 0.6 * veins)
     leaf = _afflict(leaf, blade, symptom, rng)
-    soil = (np.array((118, 96, 74)) + rng.normal(0, 10, 3)) * (0.6 + 0.4 * _noise(7, rng) + 0.3 * _noise(70, rng))[
+    soil = (np.array((118, 96, 74)) + rng.normal(0, 4, 3)) * (0.6 + 0.4 * _noise(7, rng) + 0.3 * _noise(70, rng))[
         ..., None
     ]
     shadow = cv2.GaussianBlur(np.roll(blade, (5, 4), (0, 1)), (0, 0), 4)[..., None]
@@ -76,7 +76,7 @@ def _outline(shape: Shape, rng: np.random.Generator) -> tuple[Floats, Floats]:
 
 
 def _afflict(leaf: Floats, blade: Floats, symptom: Symptom, rng: np.random.Generator) -> Floats:
-    severity = rng.uniform(0.45, 1.2)
+    severity = rng.uniform(0.2, 1.2)
     match symptom.pattern:
         case "mottle":
             return _paint(leaf, symptom.colour, ((_noise(symptom.count, rng) - 0.5) * 6).clip(0, 1) * min(severity, 1))

@@ -1,0 +1,156 @@
+"""The measurements in docs/benchmarks.md, on real photos.
+
+    python -m fedleaf_simulations.benchmarks SCENARIO LEAVES OUT [-- options for fedleaf simulate]
+
+Each lays out its labs, runs `fedleaf simulate` on them in a fresh process, and prints one JSON object.
+"""
+
+import json
+import random
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from enum import StrEnum
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, NamedTuple
+
+import typer
+
+from fedleaf_common import files
+from fedleaf_common.results import Results
+
+_CROPS = {"groundnut": "groundnut/*", "coffee": "coffee/*", "beans": "beans/*", "tomato": "plantvillage/Tomato___*"}
+_TRAIN = 20
+_TEST, _DEVELOPMENT = slice(60, 100), slice(100, 130)
+
+
+class Scenario(StrEnum):
+    TWELVE = "twelve"
+    LACKING = "lacking"
+    NEVER_MEET = "never-meet"
+    TWO = "two"
+    UNEQUAL = "unequal"
+    UNEQUAL_APART = "unequal-apart"
+
+
+class _Holding(NamedTuple):
+    lab: str
+    crop: str | None
+    label: str
+    train: Sequence[Path]
+    test: Sequence[Path]
+
+
+def _classes(leaves: Path, pattern: str) -> Iterator[tuple[str, list[Path]]]:
+    folders = sorted(leaves.glob(pattern))
+    if not folders:
+        raise typer.BadParameter(f"{leaves} has no {pattern}; docs/benchmarks.md gives its layout.")
+    for folder in folders:
+        photos = sorted(folder.glob("*.jpg"))
+        random.Random(0).shuffle(photos)
+        yield folder.name, photos
+
+
+def _equal_labs(
+    leaves: Path, scored: slice, crops: Sequence[str], labs: int, lacks: Callable[[int, int], bool]
+) -> Iterator[_Holding]:
+    for crop in crops:
+        for index, (label, photos) in enumerate(_classes(leaves, _CROPS[crop])):
+            for lab in range(labs):
+                train = [] if lacks(lab, index) else photos[lab * _TRAIN :][:_TRAIN]
+                yield _Holding(f"{crop}-{lab + 1}", crop, label, train, photos[scored])
+
+
+def _unequal_labs(leaves: Path, scored: slice, *, overlap: bool) -> Iterator[_Holding]:
+    """A groundnut lab of 35 photos beside one of 1,750, which has groundnut photos too or none."""
+    others = []
+    for label, photos in _classes(leaves, _CROPS["groundnut"]):
+        yield _Holding("small", "groundnut", label, photos[:7], photos[scored])
+        if overlap:
+            others.append(_Holding("large", None, f"groundnut___{label}", photos[7:60] + photos[130:], []))
+    plantvillage = list(_classes(leaves, "plantvillage/*"))
+    each, extra = divmod(1750 - sum(len(holding.train) for holding in others), len(plantvillage))
+    for index, (label, photos) in enumerate(plantvillage):
+        others.append(_Holding("large", None, label, photos[: each + (index < extra)], photos[-10:]))
+    yield from others
+
+
+def _holdings(scenario: Scenario, leaves: Path, scored: slice) -> Iterator[_Holding]:
+    crops = list(_CROPS)
+    match scenario:
+        case Scenario.TWELVE:
+            return _equal_labs(leaves, scored, crops, 3, lambda lab, index: False)
+        case Scenario.LACKING:
+            return _equal_labs(leaves, scored, crops, 3, lambda lab, index: index % 3 == lab)
+        case Scenario.NEVER_MEET:
+            return _equal_labs(leaves, scored, crops, 3, lambda lab, index: index == min(lab, 1))
+        case Scenario.TWO:
+            return _equal_labs(leaves, scored, ["groundnut"], 2, lambda lab, index: False)
+        case Scenario.UNEQUAL | Scenario.UNEQUAL_APART:
+            return _unequal_labs(leaves, scored, overlap=scenario is Scenario.UNEQUAL)
+
+
+def _lay_out(holdings: Iterator[_Holding], root: Path) -> None:
+    for holding in holdings:
+        for side, photos in (("train", holding.train), ("test", holding.test)):
+            folder = root / holding.lab / side / holding.label
+            folder.mkdir(parents=True)
+            for photo in photos:
+                shutil.copy(photo, folder)
+        if holding.crop:
+            (root / holding.lab / "lab.toml").write_text(f'crop = "{holding.crop}"\n')
+
+
+def _summary(results: Results) -> dict[str, object]:
+    """Means over labs, for all of them and for each group that shares a name and a test set."""
+    groups = {"all": list(results.labs.values())}
+    for name, lab in results.labs.items():
+        groups.setdefault(name.partition("-")[0], []).append(lab)
+    summary: dict[str, object] = {"fusion": results.fusion.chosen}
+    for group, labs in groups.items():
+        figures = {
+            "federated": [lab.test.federated.accuracy for lab in labs if lab.test.federated],
+            "alone": [lab.test.alone.accuracy for lab in labs if lab.test.alone],
+            "macro_f1": [lab.test.federated.macro_f1 for lab in labs if lab.test.federated],
+            "lacking_recall": [
+                lab.test.federated.per_class[label].recall
+                for lab in labs
+                for label, info in lab.classes.items()
+                if lab.test.federated and info.test and not info.train
+            ],
+        }
+        summary[group] = {figure: round(fmean(values), 4) for figure, values in figures.items() if values}
+    return summary
+
+
+def main(
+    scenario: Scenario,
+    leaves: Path,
+    out: Path,
+    options: Annotated[list[str] | None, typer.Argument()] = None,
+    development: Annotated[bool, typer.Option(help="Score spare photos, not test photos, to choose settings.")] = False,
+) -> None:
+    if out.exists():
+        raise typer.BadParameter(f"{out} exists, and a resumed run's time would mislead. Give a new folder.")
+    with tempfile.TemporaryDirectory() as scratch:
+        _lay_out(_holdings(scenario, leaves, _DEVELOPMENT if development else _TEST), Path(scratch))
+        command = [sys.executable, "-m", "fedleaf", "simulate", *map(str, Path(scratch).iterdir()), "--out", str(out)]
+        started = time.monotonic()
+        subprocess.run([*command, *(options or [])], check=True, stdout=sys.stderr)
+        seconds = time.monotonic() - started
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    cost = {
+        "seconds": round(seconds),
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime),
+        "peak_gb": round(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, 2),
+    }
+    print(json.dumps(cost | _summary(files.load(Results, out / "results.json"))))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,125 @@
+import csv
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from fedleaf import main
+from fedleaf_simulations import demo, sites
+from support import CLASSES, cli, make_lab
+
+
+@pytest.fixture
+def fedleaf(monkeypatch, capsys):
+    """Run the command in this process. Returns its error message, if any, and its stdout."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fedleaf", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main.main()
+        return ended.value.code, capsys.readouterr().out
+
+    return call
+
+
+@pytest.fixture
+def model(federation):
+    return federation.out / "labs" / "west" / "model.onnx"
+
+
+def test_predict_json(fedleaf, federation, model):
+    error, out = fedleaf("predict", model, federation.root / "west" / "test" / "Healthy Leaf", "--json")
+    rows = json.loads(out)
+    assert not error
+    assert [list(row) for row in rows] == [["photo", "label", "probabilities", "sure"]] * 4
+    assert sorted(rows[0]["probabilities"]) == sorted(CLASSES)
+    assert sum(rows[0]["probabilities"].values()) == pytest.approx(1, abs=1e-5)
+    assert [row["label"] for row in rows].count("Healthy Leaf") >= 3
+
+
+def test_predict_csv_keeps_names_as_text_and_goes_on_past_a_bad_file(fedleaf, federation, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(federation.root / "west" / "train" / "=white mildew" / "generated-01.jpg", "=1+1,a.jpg")
+    (tmp_path / "0-empty.jpg").touch()
+    error, out = fedleaf("predict", model, ".", "--csv")
+    assert "0-empty.jpg" in error
+    assert [row[:2] for row in csv.reader(io.StringIO(out))] == [["photo", "label"], ["'=1+1,a.jpg", "'=white mildew"]]
+
+
+def test_evaluate_matches_classes_by_name(fedleaf, federation, model, tmp_path):
+    shutil.copytree(federation.root / "west" / "test" / "golden-mosaic", tmp_path / "Golden Mosaic")
+    result = json.loads(fedleaf("evaluate", model, tmp_path, "--json")[1])
+    reported = federation.results.labs["west"].test.federated.per_class["golden-mosaic"].recall
+    assert result["accuracy"] == result["per_class"]["golden-mosaic"]["recall"] == reported
+    assert "golden-mosaic" in fedleaf("evaluate", model, tmp_path)[1]
+    (tmp_path / "Golden Mosaic").rename(tmp_path / "stem rot")
+    assert "does not name one of the model's classes" in fedleaf("evaluate", model, tmp_path)[0]
+
+
+def test_diagnosis_imports_neither_torch_nor_flower(federation, model):
+    program = """
+import sys, fedleaf, fedleaf.main
+model = fedleaf.load(sys.argv[1])
+print(model.predict(sys.argv[2]).label in model.labels, fedleaf.evaluate(model, sys.argv[3]).photos)
+print(sorted({"torch", "flwr", "timm"} & set(sys.modules)))
+"""
+    arguments = [model, next(federation.root.rglob("*.jpg")), federation.root / "east"]
+    assert subprocess.check_output([sys.executable, "-c", program, *arguments], text=True) == "True 12\n[]\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("simulate nowhere --out run", "nowhere does not exist"),
+        ("simulate empty --out run", "no class folder"),
+        ("simulate single --out run", "only one class"),
+        ("simulate a/lab b/Lab --out run", "Two labs would be named"),
+        ("simulate a/lab --out run --config bad.toml", "unknown key ronds"),
+        ("simulate a/lab --out run --rounds 0", "rounds"),
+        ("simulate a/lab --out run --recipe nothing", "no recipe nothing"),
+        ("simulate a/lab --out run --weights empty", "fedleaf weights"),
+        ("simulate a/lab --out run --from empty", "holds no fedleaf run"),
+        ("simulate a/lab --out a/lab/run", "inside the photo folder"),
+        ("predict bad.toml a", "no fedleaf model"),
+        ("predict nowhere.onnx a", "no model file"),
+    ],
+)
+def test_bad_input_gets_one_message_and_writes_nothing(fedleaf, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    for folder, classes in (("a/lab", 2), ("b/Lab", 2), ("single", 1)):
+        make_lab(tmp_path / folder, CLASSES[:classes], train=1, test=0)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "bad.toml").write_text("ronds = 3")
+    before = sorted(tmp_path.rglob("*"))
+    error, out = fedleaf(*arguments.split())
+    assert message in error
+    assert "\n" not in error
+    assert not out
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_weights_that_cannot_be_downloaded_stop_the_run(tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    ended = cli("simulate", make_lab(tmp_path / "lab", CLASSES[:2], 1, 0), "--out", tmp_path / "run", env=offline)
+    assert ended.returncode == 1
+    assert "--weights DIR" in ended.stderr
+    assert "Traceback" not in ended.stderr
+
+
+def test_the_demo_says_generated_and_ends_with_the_next_command(fedleaf, recipe, tmp_path, monkeypatch):
+    small = sites.load_recipe(recipe)
+    monkeypatch.setattr(sites, "load_recipe", lambda _: small)
+    monkeypatch.setattr(demo, "_PER_CLASS", {"train": 3, "test": 1})
+    monkeypatch.setattr(demo, "ROUNDS", 1)
+    error, out = fedleaf("demo", "--out", tmp_path)
+    assert not error
+    assert "on generated leaves" in out
+    assert "fedleaf simulate" in out.splitlines()[-1]
+    assert "Generated leaves" in (tmp_path / "report.html").read_text()
+    labs = sorted(path.parent.name for path in tmp_path.glob("labs/*/model.onnx"))
+    assert labs == ["cassava", "groundnut", "jasmine", "jute", "plantifydr"]
+    assert not fedleaf(*out.split("Try a model:")[1].split()[1:4])[0]

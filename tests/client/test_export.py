@@ -1,0 +1,60 @@
+import numpy as np
+import onnx
+import pytest
+from scipy.special import softmax
+
+from fedleaf_client.diagnosis.metadata import Metadata, ModelClass
+from fedleaf_client.diagnosis.model import Model
+from fedleaf_client.photos.collection import read_collection
+from fedleaf_client.training import export
+from fedleaf_client.training.learner import Learner
+from fedleaf_client.training.workshop import Workshop
+from fedleaf_common.config import Settings, load_recipe
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.fusion import Fusion, fuse
+from fedleaf_common.progress import Progress
+from support import CLASSES, MOBILENET, RESNET, make_lab, small_recipe
+
+
+@pytest.fixture(scope="module")
+def exporting(tmp_path_factory):
+    root = tmp_path_factory.mktemp("export")
+    lab = read_collection(make_lab(root / "lab", CLASSES[:3], train=3, test=2), Progress())
+    workshop = Workshop(load_recipe(small_recipe(root / "r.toml", MOBILENET, RESNET)), Settings(), root / "cache")
+    learner, exporter = Learner(lab, workshop), export.Exporter(workshop)
+    offsets, _ = learner.train({n: np.zeros(b.pin.length, np.float32) for n, b in workshop.backbones.items()}, 1)
+
+    def write(path, fusion):
+        metadata = Metadata(
+            classes=[ModelClass(label=c.label, folders=c.folders, source="own_photos") for c in lab.classes],
+            untrained=[],
+            size=64,
+            kind="federated",
+            backbones=list(offsets),
+            fusion=fusion,
+            generated=True,
+        )
+        exporter.export(path, offsets, learner.anchors, metadata, lab.on("train")[:3])
+
+    return write, lab.on("test"), softmax(learner.logits(offsets, lab.on("test")), axis=-1)
+
+
+@pytest.mark.parametrize(
+    ("rule", "weights"),
+    [("majority_vote", (1, 0.5)), ("fuzzy_rank", (0.3, 1)), ("nonlinear", (1, 0.5)), ("weighted_average", (0, 1))],
+)
+def test_each_rule_exports_to_what_the_lab_scored(exporting, tmp_path, rule, weights):
+    write, photos, members = exporting
+    fusion = Fusion(rule=rule, weights=weights, means=(0.9, 0.7), deviations=(0.05, 0.08))
+    write(tmp_path / "model.onnx", fusion)
+    onnx.checker.check_model(tmp_path / "model.onnx")
+    model = Model(tmp_path / "model.onnx")
+    assert [model.probabilities(photo.path) for photo in photos] == pytest.approx(fuse(fusion, members), abs=2e-3)
+
+
+def test_a_model_that_disagrees_with_pytorch_is_not_kept(exporting, tmp_path, monkeypatch):
+    honest = Model.probabilities
+    monkeypatch.setattr(Model, "probabilities", lambda model, photo: honest(model, photo) + 0.01)
+    with pytest.raises(FedleafError, match="differs from PyTorch"):
+        exporting[0](tmp_path / "model.onnx", Fusion(rule="weighted_average", weights=(0, 1)))
+    assert not list(tmp_path.iterdir())

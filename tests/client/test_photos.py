@@ -1,0 +1,135 @@
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedleaf_client.photos import split
+from fedleaf_client.photos.collection import PhotoChangedError, read_collection
+from fedleaf_client.photos.decode import decode
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
+from fedleaf_common.seeds import derive_seed
+from fedleaf_simulations import sites
+
+
+def fill(root, counts):
+    for folder, count in counts.items():
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            pixels = np.random.default_rng(derive_seed(folder, number)).integers(256, size=(4, 4, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(root / folder / f"{number}.png")
+    return root
+
+
+def read(root):
+    return split.split(read_collection(root, Progress()))
+
+
+def sides(root):
+    return {photo.path.relative_to(root).as_posix(): photo.side for photo in read(root).photos}
+
+
+def test_each_class_is_split_and_adding_photos_moves_none(tmp_path):
+    before = sides(fill(tmp_path, {"a": 20, "b": 20}))
+    after = sides(fill(tmp_path, {"a": 300, "b": 300, "0 new": 5}))
+    assert before.items() <= after.items()
+    for label in "ab":
+        counts = Counter(side for path, side in after.items() if path.startswith(label))
+        assert [counts[side] / 300 for side in ("train", "validation", "test")] == pytest.approx(
+            [0.65, 0.15, 0.2], abs=0.07
+        )
+
+
+def test_every_class_keeps_a_training_photo(tmp_path):
+    assert set(sides(fill(tmp_path, {f"class {i}": 1 for i in range(20)})).values()) == {"train"}
+
+
+def test_the_users_split_is_kept_and_their_validation_photos_never_train(tmp_path):
+    fill(tmp_path, {"Train/a": 30, "Train/b": 30, "val/a": 3, "TEST/b": 3})
+    expected = {("Train", "train"), ("val", "validation"), ("TEST", "test")}
+    assert {(path.split("/")[0], side) for path, side in sides(tmp_path).items()} == expected
+    assert not split.spends_validation(read(tmp_path))
+    shutil.rmtree(tmp_path / "val")
+    assert split.spends_validation(read(tmp_path))
+
+
+def test_classes_match_by_name_across_sides(tmp_path):
+    lab = read(fill(tmp_path, {"train/a": 2, "train/b": 2, "train/Leaf Spot": 2, "test/leaf_spot": 2}))
+    assert [lab.classes[photo.label].label for photo in lab.on("test")] == ["Leaf Spot"] * 2
+
+
+@pytest.mark.parametrize(
+    ("folders", "lab_file", "keys"),
+    [
+        (["rust", "healthy"], "", ["unspecified/healthy", "unspecified/rust"]),
+        (["Corn___rust", "healthy"], "", ["corn/healthy", "corn/rust"]),
+        (["Corn___rust", "Corn___healthy"], 'Crop = "Maize"', ["maize/healthy", "maize/rust"]),
+        (["Corn___healthy", "Apple___healthy"], 'crop = "mixed"', ["apple/healthy", "corn/healthy"]),
+        (["0", "Roya"], 'crop = "c"\n[aliases]\n0 = "healthy"\nroya = "rust"', ["c/healthy", "c/rust"]),
+    ],
+)
+def test_crops_and_aliases(tmp_path, folders, lab_file, keys):
+    (fill(tmp_path, dict.fromkeys(folders, 1)) / "lab.toml").write_text(lab_file)
+    assert [leaf_class.key for leaf_class in read(tmp_path).classes] == keys
+
+
+def test_unreadable_photos_are_named_and_clutter_is_ignored(tmp_path):
+    fill(tmp_path, {"a": 1, "b/deeper": 1, ".hidden": 1})
+    for name in ("a/broken.jpg", "a/._0.png", "a/Thumbs.db"):
+        (tmp_path / name).write_text("no picture")
+    (tmp_path / "a" / "loop").symlink_to(tmp_path)
+    lab = read(tmp_path)
+    assert len(lab.photos) == 2
+    assert [note.split(":")[0] for note in lab.notes] == ["Skipped a/broken.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ({}, "no class folder with readable photos"),
+        ({".": 3}, "lie directly in"),
+        ({"a": 3, "b": 0}, "only one class, a"),
+        ({"test/a": 1}, "no train folder"),
+        ({"train/a": 1, "train/b": 1, "c": 1}, "ambiguous"),
+    ],
+)
+def test_unusable_folders_are_explained(tmp_path, folders, message):
+    with pytest.raises(FedleafError, match=message):
+        read(fill(tmp_path, folders))
+
+
+def test_a_photo_that_changes_during_a_run_is_noticed(tmp_path):
+    photo = read(fill(tmp_path, {"a": 1, "b": 1})).photos[0]
+    Image.new("RGB", (4, 4)).save(photo.path)
+    with pytest.raises(PhotoChangedError):
+        photo.open(4)
+
+
+def test_no_lab_is_tested_on_a_file_that_any_lab_trains_on(tmp_path):
+    north = fill(tmp_path / "north", {"a": 20, "b": 20})
+    south = fill(tmp_path / "south", {"train/a": 2, "train/b": 2, "test/a": 1})
+    shutil.copy(read(north).on("train")[0].path, south / "test" / "a" / "copy.png")
+    (_, tested), _ = sites.read_labs([north, south], 1, set(), Progress())
+    assert [photo.path.name for photo in tested.on("test")] == ["0.png"]
+    assert "also trained on" in tested.notes[0]
+
+
+def test_a_site_is_dealt_evenly_and_its_test_photos_are_shared(tmp_path):
+    site = read(fill(tmp_path, {"a": 30, "b": 30}))
+    labs = split.deal(site, 3)
+    assert sorted(photo.digest for lab in labs for photo in lab.on("train")) == [p.digest for p in site.on("train")]
+    assert np.ptp([len(lab.on("train")) for lab in labs]) <= 1
+    assert all(lab.on("test") == site.on("test") for lab in labs)
+
+
+def test_pictures_are_decoded_upright_and_in_eight_bit_colour(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (40, 20)).save(tmp_path / "turned.jpg", exif=exif)
+    Image.fromarray(np.full((4, 4), 0x8000, np.uint16)).save(tmp_path / "deep.png")
+    Image.new("RGBA", (4, 4), (9, 9, 9, 0)).save(tmp_path / "clear.png")
+    assert decode(tmp_path / "turned.jpg", 64).size == (20, 40)
+    assert decode(tmp_path / "deep.png", 4).getpixel((0, 0)) == (128, 128, 128)
+    assert decode(tmp_path / "clear.png", 4).getpixel((0, 0)) == (255, 255, 255)

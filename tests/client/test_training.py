@@ -1,0 +1,123 @@
+import copy
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+
+from fedleaf_client import verdict
+from fedleaf_client.photos.collection import Photo, read_collection
+from fedleaf_client.training import pretrained, stages
+from fedleaf_client.training.batches import round_batches
+from fedleaf_client.training.learner import Learner
+from fedleaf_client.training.workshop import Workshop
+from fedleaf_common.config import MemberRecipe, Recipe, Settings, Training, load_recipe
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
+from support import CLASSES, MOBILENET, RESNET, make_lab
+
+MEMBERS = [MemberRecipe(backbone=MOBILENET, size=64)]
+
+
+@pytest.mark.parametrize("name", ["mobilenetv3_large_100", "efficientnet_b0", "resnet18", "convnext_atto"])
+def test_trunk_and_tail_compute_what_the_whole_network_did(name):
+    torch.manual_seed(0)
+    network, pictures = timm.create_model(name, num_classes=0), torch.randn(8, 3, 64, 64)
+    with torch.no_grad():
+        for _ in range(20):
+            network(pictures)
+        expected = network.eval()(pictures)
+        trunk, tail = stages.cut(network, MemberRecipe(backbone=name))
+        torch.testing.assert_close(tail(trunk(pictures)), expected, atol=1e-3, rtol=1e-3)
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in (*trunk.modules(), *tail.modules()))
+
+
+def test_a_transformers_trunk_is_its_early_blocks_with_patches_merged():
+    network, pictures = timm.create_model("vit_tiny_patch16_224", img_size=32).eval(), torch.randn(2, 3, 32, 32)
+    early = copy.deepcopy(network)
+    early.blocks, early.norm = early.blocks[:-1], torch.nn.Identity()
+    tokens = early.forward_features(pictures)
+    trunk, _ = stages.cut(network, MemberRecipe(backbone="vit"))
+    torch.testing.assert_close(trunk(pictures), torch.stack([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
+
+
+def photos(count):
+    return [Photo(Path(), f"{i:012x}", 0, "train") for i in range(count)]
+
+
+@pytest.mark.parametrize(("count", "steps"), [(2, 4), (17, 4), (81, 6), (5000, 24)])
+def test_steps_are_bounded_and_no_batch_is_empty(count, steps):
+    batches = round_batches(photos(count), Recipe(members=MEMBERS), 1, seed=0)
+    assert len(batches) == steps
+    assert all(1 <= len(batch) <= 16 for batch in batches)
+
+
+def test_a_large_lab_works_through_all_its_photos_before_it_repeats_one():
+    rounds = [round_batches(photos(768), Recipe(members=MEMBERS), number, seed=0) for number in (1, 2, 3, 4)]
+    seen = Counter(view for batches in rounds for batch in batches for view in batch)
+    assert (len(seen), max(seen.values())) == (2 * 768, 1)
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    root = make_lab(tmp_path_factory.mktemp("training") / "lab", CLASSES[:3], train=3, test=1)
+    return read_collection(root, Progress())
+
+
+def one_round(lab, cache, cache_gb=1, **training):
+    workshop = Workshop(Recipe(members=MEMBERS, training=Training(**training)), Settings(cache_gb=cache_gb), cache)
+    learner = Learner(lab, workshop)
+    workshop.prepare(workshop.uncached(learner.views_needed()), lambda: None)
+    return learner.train({MOBILENET: np.zeros(workshop.backbones[MOBILENET].pin.length, np.float32)}, 1)[0][MOBILENET]
+
+
+def test_a_last_batch_of_one_photo_trains(lab, tmp_path):
+    training = {"batch_size": 2, "min_steps": 1}
+    batches = round_batches(lab.on("train"), Recipe(members=MEMBERS, training=Training(**training)), 1, 0)
+    assert len(batches[-1]) == 1
+    change = one_round(lab, tmp_path, **training)
+    assert np.isfinite(change).all()
+    assert change.any()
+
+
+def test_a_full_or_damaged_cache_changes_no_result(lab, tmp_path):
+    expected = one_round(lab, tmp_path / "ample")
+    assert np.array_equal(one_round(lab, tmp_path / "tight", cache_gb=5e-6), expected)
+    assert 0 < sum(path.stat().st_size for path in (tmp_path / "tight").rglob("*.safetensors")) <= 5000
+    for path in list((tmp_path / "ample").rglob("*.safetensors"))[::2]:
+        path.write_bytes(path.read_bytes()[:100])
+    assert np.array_equal(one_round(lab, tmp_path / "ample"), expected)
+
+
+def test_a_folder_of_weights_stands_in_for_the_hub(tmp_path, recipe):
+    settings, small = Settings(weights=tmp_path), load_recipe(recipe)
+    with pytest.raises(FedleafError, match="is missing"):
+        Workshop(small, settings, tmp_path)
+    path = pretrained.copy_weights(MOBILENET, tmp_path)
+    assert Workshop(small, settings, tmp_path).digests == Workshop(small, Settings(), tmp_path).digests
+    pretrained.copy_weights(RESNET, tmp_path).replace(path)
+    with pytest.raises(FedleafError, match="does not hold the weights"):
+        Workshop(small, settings, tmp_path)
+
+
+def test_an_unknown_backbone_gets_a_suggestion():
+    with pytest.raises(FedleafError, match=r"Did you mean resnet18\.a1_in1k"):
+        pretrained.weights_file("resnet18", None)
+
+
+@pytest.mark.parametrize(
+    ("wins", "losses", "gains_classes", "expected"),
+    [
+        (6, 0, False, ("federated", "better")),
+        (0, 6, False, ("alone", "better")),
+        (1, 3, False, ("federated", "too_close")),
+        (0, 0, False, ("federated", "too_close")),
+        (0, 6, True, ("federated", "wanted_classes")),
+    ],
+)
+def test_the_choice_of_model(wins, losses, gains_classes, expected):
+    federated = np.array([True] * wins + [False] * losses, bool)
+    choice = verdict.choose(federated, ~federated, gains_classes=gains_classes)
+    assert (choice.exported, choice.reason) == expected

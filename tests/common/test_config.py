@@ -1,0 +1,65 @@
+import pytest
+
+from fedleaf_common import files
+from fedleaf_common.config import load_recipe, load_settings
+from fedleaf_common.errors import FedleafError
+
+
+@pytest.fixture
+def toml(tmp_path):
+    def write(text, encoding="utf-8"):
+        (tmp_path / "settings.toml").write_text(text, encoding=encoding)
+        return tmp_path / "settings.toml"
+
+    return write
+
+
+def test_options_win_and_paths_are_relative_to_the_file(toml, tmp_path):
+    settings = load_settings(toml('rounds = 3\nseed = 4\nweights = "w"\nrecipe = "r.toml"'), rounds=5, seed=None)
+    assert (settings.rounds, settings.seed) == (5, 4)
+    assert (settings.weights, settings.recipe) == (tmp_path / "w", str(tmp_path / "r.toml"))
+
+
+def test_a_file_saved_on_windows_with_other_spellings_reads_the_same(toml):
+    clean = load_settings(toml("rounds = 3\nlabs_per_site = 2"))
+    assert load_settings(toml('\r\nRounds = "3"\r\n\r\nLabs-Per-Site = 2\r\n', "utf-8-sig")) == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("round = 3", "unknown key round. Did you mean rounds"),
+        ("rounds = 0", "rounds: Input should be greater than or equal to 1"),
+        ("rounds = 3\nRounds = 4", "given twice"),
+        ("rounds: 3", "not valid TOML.*line 1"),
+    ],
+)
+def test_bad_settings_are_named(toml, text, message):
+    with pytest.raises(FedleafError, match=message):
+        load_settings(toml(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('[[members]]\nbackbone = "a"\nsise = 64', "unknown key sise. Did you mean size"),
+        ('[[members]]\nbackbone = "a"\n[[members]]\nbackbone = "a"', "only once"),
+        ('[[members]]\nbackbone = "hf-hub:someone/thing"', r"members\.1\.backbone"),
+        ('[[members]]\nbackbone = "a"\n[training]\nmin_steps = 99', "must not exceed"),
+    ],
+)
+def test_bad_recipes_are_named(toml, text, message):
+    with pytest.raises(FedleafError, match=message):
+        load_recipe(str(toml(text)))
+
+
+def test_the_default_recipe_has_three_members():
+    assert len(load_recipe("default").members) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [('{"format": 2}', "newer fedleaf"), ('{"form', "damaged"), ("[]", "damaged")]
+)
+def test_stored_files_of_another_format_are_refused(toml, text, message):
+    with pytest.raises(FedleafError, match=message):
+        files.load(files.Stored, toml(text))

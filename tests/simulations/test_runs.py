@@ -1,0 +1,134 @@
+"""Stopping, resuming and continuing runs, and the folders that hold them."""
+
+import hashlib
+import shutil
+import signal
+import subprocess
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from filelock import FileLock
+
+import fedleaf
+from fedleaf_client import conclusion, verdict
+from fedleaf_client.training.learner import Learner
+from fedleaf_common.errors import FedleafError
+from fedleaf_server.checkpoint import FILE_NAME, Checkpoint
+from support import CLASSES, MOBILENET, RESNET, cli, command, make_lab, run, small_recipe
+
+ROUNDS = 8
+
+
+def contents(folder):
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, recipe):
+    root = tmp_path_factory.mktemp("unbroken")
+    labs = [make_lab(root / "photos" / "north", CLASSES[:3]), make_lab(root / "photos" / "south", CLASSES[1:4])]
+    before = contents(root / "photos")
+    results = run(labs, root / "run", recipe, rounds=ROUNDS)
+    assert contents(root / "photos") == before
+    return SimpleNamespace(labs=labs, out=root / "run", results=results)
+
+
+def stop_when(ready, arguments, how):
+    with subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as process:
+        while not ready():
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        process.send_signal(how)
+        return process.wait(), process.stderr.read()
+
+
+def test_ctrl_c_and_a_kill_change_nothing(unbroken, recipe, tmp_path):
+    arguments = ["simulate", *unbroken.labs, "--out", tmp_path, "--recipe", recipe, "--rounds", ROUNDS]
+
+    def past_round_two():
+        return (tmp_path / "server" / FILE_NAME).exists() and len(
+            Checkpoint.load(tmp_path / "server").history.rounds
+        ) > 1
+
+    status, errors = stop_when(past_round_two, arguments, signal.SIGINT)
+    assert status == 130
+    assert "Run the same command" in errors
+    assert "Traceback" not in errors
+    status, errors = stop_when((tmp_path / "labs" / "south" / "alone.safetensors").exists, arguments, signal.SIGKILL)
+    assert status == -signal.SIGKILL
+    assert "resuming after round" in errors
+    assert cli(*arguments).returncode == 0
+    assert contents(tmp_path) == contents(unbroken.out)
+
+
+def test_a_finished_run_stays_as_it_is_when_repeated(unbroken, recipe):
+    before = contents(unbroken.out)
+    assert run(unbroken.labs[::-1], unbroken.out, recipe, rounds=ROUNDS) == unbroken.results
+    assert contents(unbroken.out) == before
+
+
+def test_a_different_run_is_never_overwritten(unbroken, recipe, tmp_path):
+    before = contents(unbroken.out)
+    with pytest.raises(FedleafError, match="holds a different run, with seed = 0"):
+        run(unbroken.labs, unbroken.out, recipe, rounds=ROUNDS, seed=1)
+    with pytest.raises(FedleafError, match="the labs north, south"):
+        run(unbroken.labs[:1], unbroken.out, recipe, rounds=ROUNDS)
+    with FileLock(unbroken.out / ".lock"), pytest.raises(FedleafError, match="Another fedleaf"):
+        run(unbroken.labs, unbroken.out, recipe, rounds=ROUNDS)
+    assert contents(unbroken.out) == before
+    (tmp_path / "thesis.docx").touch()
+    with pytest.raises(FedleafError, match="no fedleaf run"):
+        run(unbroken.labs, tmp_path, recipe)
+    assert list(contents(tmp_path)) == ["thesis.docx"]
+
+
+def test_changed_photos_are_named(unbroken, recipe, tmp_path):
+    north = shutil.copytree(unbroken.labs[0], tmp_path / "north")
+    (north / "train" / "black_spot" / "generated-03.jpg").unlink()
+    with pytest.raises(FedleafError, match=r"Photos have changed.*north \(train/black_spot/generated-03.jpg\)"):
+        run([north, unbroken.labs[1]], unbroken.out, recipe, rounds=ROUNDS)
+
+
+def test_next_season_starts_from_the_earlier_backbones(unbroken, recipe, tmp_path):
+    north = shutil.copytree(unbroken.labs[0], tmp_path / "north")
+    (north / "train" / CLASSES[3]).mkdir()
+    lab = run([north], tmp_path / "next", recipe, start_from=unbroken.out, rounds=1, alone=False).labs["north"]
+    assert lab.curves["federated"][1].loss < 0.8 * unbroken.results.labs["north"].curves["federated"][1].loss
+    assert lab.classes[CLASSES[3]].source == "other_labs"
+    assert unbroken.results.labs["north"].choice.validation_photos > 0
+    assert lab.choice.validation_photos == 0, "the earlier run trained on them in its finishing rounds"
+    assert lab.test.alone is None
+    with pytest.raises(FedleafError, match="other backbones"):
+        run([north], tmp_path / "other", small_recipe(tmp_path / "r.toml", RESNET), start_from=unbroken.out)
+
+
+def test_one_lab_alone_works_and_its_federation_matches_its_yardstick(unbroken, recipe, tmp_path):
+    results = run(unbroken.labs[:1], tmp_path, recipe, rounds=3)
+    curves = results.labs["north"].curves
+    assert [summary.server_steps[MOBILENET] for summary in results.rounds] == pytest.approx([1, 1, 1])
+    assert curves["federated"][3].loss == pytest.approx(curves["alone"][3].loss, abs=0.02)
+    assert (tmp_path / "labs" / "north" / "model.onnx").exists()
+
+
+def test_a_lab_that_diverges_once_is_left_out_once_and_alone_can_be_exported(unbroken, recipe, tmp_path, monkeypatch):
+    train, failed = Learner.train, []
+
+    def diverge_once(learner, offsets, number):
+        changes, loss = train(learner, offsets, number)
+        if (learner.collection.name, number) == ("south", 2) and not failed:
+            failed.append(number)
+            changes[MOBILENET][0] = np.nan
+        return changes, loss
+
+    monkeypatch.setattr(Learner, "train", diverge_once)
+    alone_wins = verdict.choose(np.zeros(9, bool), np.ones(9, bool), gains_classes=False)
+    monkeypatch.setattr(conclusion.verdict, "choose", lambda *_, **__: alone_wins)
+    results = run(unbroken.labs, tmp_path, recipe, rounds=3)
+    assert [summary.left_out for summary in results.rounds] == [{}, {"south": "its training diverged"}, {}]
+    assert "south was left out of round 2" in (tmp_path / "report.html").read_text()
+    model = fedleaf.load(tmp_path / "labs" / "south" / "model.onnx")
+    assert model.metadata.kind == "alone"
+    assert fedleaf.evaluate(model, unbroken.labs[1]).confusion == results.labs["south"].test.alone.confusion
