@@ -1,12 +1,13 @@
 """The `fedleaf` command. Each command imports what it needs, so that diagnosis never loads PyTorch."""
 
+import io
 import shlex
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -17,6 +18,9 @@ from fedleaf_common.config import Plan, load_recipe, load_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.results import Results
+
+if TYPE_CHECKING:
+    from fedleaf_client.diagnosis.model import Model
 
 app = typer.Typer(
     help="Train leaf-disease classifiers together while every lab keeps its photos.",
@@ -41,7 +45,7 @@ def demo(out: Out = Path("fedleaf-demo"), weights: Weights = None) -> None:
 
         _conclude(run_demo(out, weights, Progress()), out)
     example = [out / "labs" / "jute" / "model.onnx", out / PHOTOS_FOLDER / "jute" / "test"]
-    print(f"\nTry a model:\n  {_command()} predict {shlex.join(map(str, example))}")
+    print(f"\nTry a model:\n  {_command()} predict {shlex.join(path.as_posix() for path in example)}")
     print("Now with your own photos (a folder for each lab, holding a folder for each class):")
     print(f"  {_command()} simulate photos/lab-a photos/lab-b --out runs/first")
 
@@ -79,7 +83,7 @@ def predict(
     """Diagnose photos."""
     if as_json and as_csv:
         raise FedleafError("Both --json and --csv are given. Choose one.")
-    loaded = fedleaf.load(model)
+    loaded = _load(model)
     diagnoses, unread = loaded.predict_all(photos, Progress())
     if as_json:
         output.write_json(diagnoses)
@@ -96,7 +100,7 @@ def evaluate(
     model: ModelFile, photos: Annotated[Path, Argument(help="A folder of class folders.")], as_json: Json = False
 ) -> None:
     """Score a model on labelled photos."""
-    evaluation = fedleaf.evaluate(fedleaf.load(model), photos)
+    evaluation = fedleaf.evaluate(_load(model), photos)
     if as_json:
         print(evaluation.model_dump_json(indent=1))
     else:
@@ -113,6 +117,8 @@ def save_weights(folder: Annotated[Path, Argument(metavar="DIR")], recipe: Recip
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     try:
         app(prog_name="fedleaf")
     except FedleafError as error:
@@ -120,6 +126,13 @@ def main() -> None:
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         sys.exit(f"Error: {error.strerror or error}{where}. Check the path, its permissions and the free disk space.")
+
+
+def _load(path: Path) -> "Model":
+    model = fedleaf.load(path)
+    if model.metadata.generated:
+        print("This model knows only the demo's generated leaves. Do not trust it on real photos.", file=sys.stderr)
+    return model
 
 
 def _conclude(results: Results, out: Path) -> None:

@@ -38,7 +38,7 @@ class Track:
 
     def __init__(self, learner: Learner, path: Path) -> None:
         self._learner, self._path = learner, path
-        self._photos = learner.collection.on("validation")
+        self._photos = learner.validation
         self.curve: dict[int, CurvePoint] = {}
         self.predictable = learner.own
         self._logits = np.zeros((len(learner.workshop.backbones), 0, len(learner.anchors)), np.float32)

@@ -82,6 +82,9 @@ def fixed_candidates(backbones: Sequence[str], sums: Integers) -> dict[str, Fusi
         "Fuzzy rank": Fusion(rule="fuzzy_rank", weights=equal),
         "Nonlinear": Fusion(rule="nonlinear", weights=equal, means=means, deviations=deviations),
         "Nonlinear, shared deviation": Fusion(rule="nonlinear", weights=equal, means=means, deviations=shared),
+        "Nonlinear, literal (never chosen)": Fusion(
+            rule="nonlinear_literal", weights=equal, means=means, deviations=deviations
+        ),
     } | {
         f"Only {name}": Fusion(rule="weighted_average", weights=tuple(row.tolist()))
         for name, row in zip(backbones, np.eye(members), strict=True)
@@ -103,5 +106,6 @@ def distinct_outcomes(counts: Integers) -> int:
 
 def choose(trials: Sequence[Trial]) -> Trial:
     """The soft vote, which comes first, unless others beat it by more than luck: then the cheapest of those."""
-    proven = [trial for trial in trials if clearly_better(*trial.counts[4:], tries=trial.tries)]
+    eligible = [trial for trial in trials if trial.fusion.rule != "nonlinear_literal"]
+    proven = [trial for trial in eligible if clearly_better(*trial.counts[4:], tries=trial.tries)]
     return min(proven, key=lambda trial: trial.cost, default=trials[0])

@@ -19,6 +19,7 @@ class History(files.Stored, frozen=False):
     lab_weights: dict[str, int] = {}
     rounds: list[RoundSummary] = []
     traffic: dict[str, Traffic] = {}
+    delivered: list[str] = []
     tuning: Tuning | None = None
     finished: list[str] = []
     unfinished: dict[str, str] = {}

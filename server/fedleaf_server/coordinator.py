@@ -59,11 +59,12 @@ class _Coordinator:
                 self.save()
         if not any(summary.server_steps for summary in self.history.rounds):
             raise FedleafError("No round's sum passed its check, so nothing was learned. Start a new run.")
-        ready, unfinished = self.deliver()
+        undelivered = self.deliver()
+        ready = sorted(set(self.history.delivered) - set(self.history.finished))
         if self.history.tuning is None:
             self.history.tuning = self.tune(ready)
             self.save()
-        self.history.unfinished = unfinished | self.finish(ready, self.history.tuning)
+        self.history.unfinished = undelivered | self.finish(ready, self.history.tuning)
         self.save()
 
     def save(self) -> None:
@@ -125,14 +126,14 @@ class _Coordinator:
         self.state.trained[total.trained != 0] = 1
         return steps
 
-    def deliver(self) -> tuple[list[str], dict[str, str]]:
-        """Send the final backbones. Returns the labs that hold them, and the reason for each that does not."""
+    def deliver(self) -> dict[str, str]:
+        """Send the final backbones. Returns the reason for each lab that does not hold them."""
         left_out = self.enrol()
-        labs = [lab for lab in self.history.lab_weights if lab not in self.history.finished]
+        labs = [lab for lab in self.history.lab_weights if lab not in self.history.delivered]
         request = messages.Deliver(pins=self.state.digests, offsets=self.state.for_labs(), trained=self.state.trained)
-        left_out |= self.exchange.ask(labs, request, Done, lambda lab, reply: None)
+        left_out |= self.exchange.ask(labs, request, Done, lambda lab, _: self.history.delivered.append(lab))
         self.name(left_out, "the final backbones")
-        return [lab for lab in labs if lab not in left_out], left_out
+        return left_out
 
     def tune(self, labs: Iterable[str]) -> Tuning:
         backbones, batches = self.job.recipe.backbones, []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedleaf_client.app import client_app
-from fedleaf_client.conclusion import OUTCOME_FILE
+from fedleaf_client.conclusion import MODEL_FILE, OUTCOME_FILE
 from fedleaf_client.lab import Lab
 from fedleaf_client.photos.collection import Collection
 from fedleaf_client.training.export import Exporter
@@ -66,6 +66,9 @@ def simulate(
         files.write_atomically(folder.report, render(results).encode())
         if not results.unfinished:
             shutil.rmtree(folder.cache, ignore_errors=True)
+    for name in results.labs:
+        if not (model := folder.home(name) / MODEL_FILE).exists():
+            raise FedleafError(f"This run is finished, but {model} is gone. Put it back, or give another --out.")
     return results
 
 

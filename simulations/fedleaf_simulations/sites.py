@@ -1,5 +1,6 @@
 """From the photo folders on the command line to the labs of one run."""
 
+import textwrap
 from collections.abc import Sequence, Set
 from pathlib import Path
 
@@ -23,10 +24,16 @@ def read_labs(
         raise FedleafError(f"A run takes at most {MAX_LABS} labs. Give fewer folders, or lower --labs-per-site.")
     _require_distinct_names(sites)
     labs = [lab for site in sites for lab in split.deal(split.split(read_collection(site, progress)), labs_per_site)]
-    trained = {photo.digest for lab in labs for photo in lab.on("train")} | set(trained_before)
-    labs = [split.keep_out(lab, "validation", trained) for lab in labs]
-    trained |= {photo.digest for lab in labs if split.spends_validation(lab) for photo in lab.on("validation")}
-    return sorted((split.keep_out(lab, "test", trained) for lab in labs), key=lambda lab: lab.name), trained
+    known = {photo.digest for lab in labs for photo in lab.on("train")} | set(trained_before)
+    labs = [split.retire(lab, known) for lab in sorted(labs, key=lambda lab: lab.name)]
+    trained = known | _spent(labs)
+    labs = [split.keep_out(lab, "test", trained, "also trained on") for lab in labs]
+    used = trained | {photo.digest for lab in labs for photo in lab.on("test")}
+    labs = [
+        lab if split.spends_validation(lab) else split.keep_out(lab, "validation", used, "also trained or tested on")
+        for lab in labs
+    ]
+    return labs, trained | _spent(labs)
 
 
 def shared_recipe(labs: Sequence[Collection], settings: Settings) -> Recipe:
@@ -54,7 +61,8 @@ def overview(labs: Sequence[Collection]) -> list[str]:
         crops = ", ".join(sorted({leaf_class.crop for leaf_class in lab.classes}))
         sizes = f"{len(lab.on('train'))} train, {len(lab.on('validation'))} validation, {len(lab.on('test'))} test"
         common = f"classes in common with {', '.join(shared[lab.name])}" if shared[lab.name] else "no class in common"
-        lines += [f"{lab.name}: crop {crops}; {len(lab.classes)} classes; {sizes}; {common}"]
+        labels = textwrap.shorten(", ".join(leaf_class.label for leaf_class in lab.classes), 100, placeholder=" ...")
+        lines += [f"{lab.name}: crop {crops}; {sizes}; {common}", f"  {len(lab.classes)} classes: {labels}"]
         lines += [f"  {note}" for note in lab.notes]
     guessed = [lab.name for lab in labs if shared[lab.name] and any(c.crop == UNSPECIFIED for c in lab.classes)]
     if guessed:
@@ -62,6 +70,10 @@ def overview(labs: Sequence[Collection]) -> list[str]:
             f'Labs without a crop count as one: {", ".join(guessed)}. If they differ, put crop = "..." in lab.toml.'
         ]
     return lines
+
+
+def _spent(labs: Sequence[Collection]) -> set[str]:
+    return {photo.digest for lab in labs if split.spends_validation(lab) for photo in lab.on("validation")}
 
 
 def _require_distinct_names(sites: Sequence[Path]) -> None:

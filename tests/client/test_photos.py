@@ -93,6 +93,7 @@ def test_unreadable_photos_are_named_and_clutter_is_ignored(tmp_path):
         ({"a": 3, "b": 0}, "only one class, a"),
         ({"test/a": 1}, "no train folder"),
         ({"train/a": 1, "train/b": 1, "c": 1}, "ambiguous"),
+        ({"north/train/a": 1, "south/train/a": 1}, "looks like a lab's folder"),
     ],
 )
 def test_unusable_folders_are_explained(tmp_path, folders, message):
@@ -114,6 +115,19 @@ def test_no_lab_is_tested_on_a_file_that_any_lab_trains_on(tmp_path):
     (_, tested), _ = sites.read_labs([north, south], 1, set(), Progress())
     assert [photo.path.name for photo in tested.on("test")] == ["0.png"]
     assert "also trained on" in tested.notes[0]
+
+
+def test_a_test_photo_takes_no_part_in_validation(tmp_path):
+    fill(tmp_path, {"train/a": 2, "train/b": 2, "val/a": 3})
+    shutil.copytree(tmp_path / "val", tmp_path / "test")
+    (lab,), _ = sites.read_labs([tmp_path], 1, set(), Progress())
+    assert (len(lab.on("validation")), len(lab.on("test"))) == (0, 3)
+
+
+def test_no_lab_is_dealt_a_class_only_to_validate_on(tmp_path):
+    labs = split.deal(read(fill(tmp_path, {"a": 30, "b": 30} | {f"rare {i}": 3 for i in range(30)})), 3)
+    for lab in labs:
+        assert {photo.label for photo in lab.on("validation")} <= {photo.label for photo in lab.on("train")}
 
 
 def test_a_site_is_dealt_evenly_and_its_test_photos_are_shared(tmp_path):

@@ -19,8 +19,8 @@ def assess(model: Model, root: Path, progress: Progress) -> Evaluation:
     """Score a folder of class folders. Of a folder with a split, score test/, or else val/."""
     sides = folders.side_folders(root)
     folder = sides.get("test") or sides.get("validation") or sides["train"]
-    if folder != root:
-        progress.note(f"Scoring {folder}.")
+    caution = "" if "test" in sides else " Any that the model was trained on will make the figures too high."
+    progress.note(f"Scoring the photos in {folder}.{caution}")
     labels = [model_class.label for model_class in (*model.metadata.classes, *model.metadata.untrained)]
     rows, truth = [], []
     photos = _labelled_photos(model, folder)

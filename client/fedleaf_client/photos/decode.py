@@ -1,5 +1,6 @@
 """The one decoder, and the one resize, behind training, evaluation and prediction."""
 
+import struct
 import warnings
 from pathlib import Path
 from typing import IO
@@ -16,6 +17,9 @@ SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP")
 _HEADROOM = 2
 
+# Pillow warns from 89 megapixels, which phones exceed. It still refuses twice that.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
 
 class UnreadablePhotoError(FedleafError):
     def __init__(self, path: Path, reason: str) -> None:
@@ -26,16 +30,14 @@ class UnreadablePhotoError(FedleafError):
 def decode(path: Path, size: int, content: IO[bytes] | None = None) -> Image.Image:
     """An upright RGB picture. A large JPEG is decoded only to the detail that an input of `size` pixels needs."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(content or path, formats=_FORMATS) as stored:
-                stored.draft("RGB", (_HEADROOM * size, _HEADROOM * size))
-                return _to_rgb(ImageOps.exif_transpose(stored))
+        with Image.open(content or path, formats=_FORMATS) as stored:
+            stored.draft("RGB", (_HEADROOM * size, _HEADROOM * size))
+            return _to_rgb(ImageOps.exif_transpose(stored))
     except UnidentifiedImageError as error:
         raise UnreadablePhotoError(path, "it is not a JPEG, PNG, WebP, TIFF or BMP picture") from error
     except Image.DecompressionBombError as error:
         raise UnreadablePhotoError(path, "it has more than 178 megapixels") from error
-    except (OSError, ValueError, SyntaxError) as error:
+    except (OSError, ValueError, SyntaxError, TypeError, struct.error) as error:
         raise UnreadablePhotoError(path, getattr(error, "strerror", None) or "it is damaged or cut short") from error
 
 

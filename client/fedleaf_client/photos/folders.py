@@ -12,10 +12,12 @@ Side = Literal["train", "validation", "test"]
 
 _SIDES: dict[str, Side] = {
     "train": "train",
+    "training": "train",
     "val": "validation",
     "valid": "validation",
     "validation": "validation",
     "test": "test",
+    "testing": "test",
 }
 _CLUTTER = {"__macosx", "@eadir", "$recycle.bin"}
 
@@ -28,6 +30,11 @@ def side_folders(root: Path) -> dict[Side, Path]:
     folders = subfolders(root)
     splits = [folder for folder in folders if folder.name.casefold() in _SIDES]
     if not splits:
+        if labs := [folder for folder in folders if _holds_a_lab(folder)]:
+            raise FedleafError(
+                f"{labs[0]} looks like a lab's folder, not a class of {root}. "
+                f"Give each lab's own folder, as in {' '.join(map(str, labs[:2]))}."
+            )
         return {"train": root}
     sides = {_SIDES[folder.name.casefold()]: folder for folder in splits}
     others = [folder for folder in folders if folder not in splits and any(photos_in(folder))]
@@ -81,6 +88,10 @@ def expand(paths: Iterable[Path]) -> list[Path]:
             raise FedleafError(f"{path} holds no photos. Give a folder with JPEG, PNG, WebP, TIFF or BMP files.")
         found += photos
     return found
+
+
+def _holds_a_lab(folder: Path) -> bool:
+    return any(path.name.casefold() in ("lab.toml", *_SIDES) for path in folder.iterdir())
 
 
 def _visible(name: str) -> bool:

@@ -18,15 +18,9 @@ AMPLE_VALIDATION = 300
 
 
 def split(collection: Collection) -> Collection:
-    """Draw from the training photos each side that the user did not give.
-
-    The one exception to stability: a class that would be left without a training photo gets one back.
-    """
-    drawn = {photo: _draw(photo, collection.given) for photo in collection.on("train")}
-    for label in {photo.label for photo in drawn} - {photo.label for photo, side in drawn.items() if side == "train"}:
-        drawn[min((photo for photo in drawn if photo.label == label), key=lambda photo: photo.digest)] = "train"
-    photos = tuple(replace(photo, side=drawn.get(photo, photo.side)) for photo in collection.photos)
-    return replace(collection, photos=photos)
+    """Draw from the training photos each side that the user did not give."""
+    photos = (replace(p, side=_draw(p, collection.given)) if p.side == "train" else p for p in collection.photos)
+    return _keep_trainable(replace(collection, photos=tuple(photos)), {"validation", "test"} - collection.given)
 
 
 def spends_validation(collection: Collection) -> bool:
@@ -34,20 +28,20 @@ def spends_validation(collection: Collection) -> bool:
     return "validation" not in collection.given and 0 < len(collection.on("validation")) < AMPLE_VALIDATION
 
 
-def keep_out(collection: Collection, side: Side, trained: Set[str]) -> Collection:
-    """Take photos that the backbones train on out of a side, where they would flatter the model.
+def retire(collection: Collection, trained: Set[str]) -> Collection:
+    """Where we drew a side, give back to training the photos that the backbones have trained on already."""
+    seen = {p for p in collection.photos if p.side not in collection.given and p.digest in trained}
+    photos = tuple(replace(photo, side="train") if photo in seen else photo for photo in collection.photos)
+    note = f"Photos that the backbones already know are trained on, not scored ({len(seen)})."
+    return replace(collection, photos=photos, notes=(*collection.notes, note)) if seen else collection
 
-    They become training photos if we drew the side, and are dropped if the user made it.
-    """
-    seen = {photo for photo in collection.on(side) if photo.digest in trained}
-    if not seen:
-        return collection
-    if side in collection.given:
-        photos = tuple(photo for photo in collection.photos if photo not in seen)
-    else:
-        photos = tuple(replace(photo, side="train") if photo in seen else photo for photo in collection.photos)
-    note = f"{side.capitalize()} photos that were also trained on, here or elsewhere, are not scored ({len(seen)})."
-    return replace(collection, photos=photos, notes=(*collection.notes, note))
+
+def keep_out(collection: Collection, side: Side, digests: Set[str], because: str) -> Collection:
+    """Drop from one side the photos that would flatter the model there, and say why."""
+    photos = tuple(photo for photo in collection.photos if photo.side != side or photo.digest not in digests)
+    dropped = len(collection.photos) - len(photos)
+    note = f"{side.capitalize()} photos that are {because}, here or in another lab, are not scored ({dropped})."
+    return replace(collection, photos=photos, notes=(*collection.notes, note)) if dropped else collection
 
 
 def deal(collection: Collection, labs: int) -> list[Collection]:
@@ -61,7 +55,18 @@ def deal(collection: Collection, labs: int) -> list[Collection]:
     ]
     if any(len({photo.label for photo in hand.on("train")}) < 2 for hand in hands):
         raise FedleafError(f"{collection.name} has too few photos for {labs} labs. Lower --labs-per-site.")
-    return hands
+    return [_keep_trainable(hand, {"validation"} - hand.given) for hand in hands]
+
+
+def _keep_trainable(collection: Collection, drawn: Set[str]) -> Collection:
+    """The one exception to stability: a class with no training photo gets one back from the sides that we drew."""
+    trainable, photos = {photo.label for photo in collection.on("train")}, []
+    for photo in collection.photos:
+        if photo.side in drawn and photo.label not in trainable:
+            trainable.add(photo.label)
+            photo = replace(photo, side="train")
+        photos.append(photo)
+    return replace(collection, photos=tuple(photos))
 
 
 def _draw(photo: Photo, given: Set[Side]) -> Side:

@@ -1,8 +1,10 @@
 """Where training runs, and in which precision."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedleaf_common.errors import FedleafError
 
@@ -16,6 +18,10 @@ class Hardware:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def repeatable_attention(self) -> AbstractContextManager[object]:
+        """CUDA's fused attention adds up its gradients in no fixed order."""
+        return sdpa_kernel(SDPBackend.MATH) if self.device.type == "cuda" else nullcontext()
 
     def __str__(self) -> str:
         return f"{self.device.type} in {str(self.dtype).removeprefix('torch.')}"

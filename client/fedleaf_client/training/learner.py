@@ -17,6 +17,7 @@ from fedleaf_common.seeds import derive_seed
 
 Offsets = Mapping[str, Floats]
 _SCORING_BATCH = 32
+_MAX_VALIDATION = 1000  # Scored every round, so bounded like the steps.
 
 
 class Learner:
@@ -25,6 +26,7 @@ class Learner:
     def __init__(self, collection: Collection, workshop: Workshop) -> None:
         self.collection, self.workshop = collection, workshop
         self.own = sorted({photo.label for photo in collection.on("train")})
+        self.validation = sorted(collection.on("validation"), key=lambda photo: photo.digest)[:_MAX_VALIDATION]
         self.anchors = names.anchors([leaf_class.key for leaf_class in collection.classes])
         self._anchors = torch.from_numpy(self.anchors).to(workshop.hardware.device)
 
@@ -39,7 +41,7 @@ class Learner:
         """Every view that the run will ask for, the most used first."""
         rounds = range(1, self.workshop.plan.rounds + 1)
         trained = [view for number in rounds for batch in self._batches(number) for view in batch]
-        scored = [View(photo, PLAIN) for photo in self.collection.on("validation") + self.collection.on("test")]
+        scored = [View(photo, PLAIN) for photo in self.validation + self.collection.on("test")]
         return list(dict.fromkeys(trained + scored))
 
     def train(self, offsets: Offsets, number: int) -> tuple[dict[str, Floats], float]:
@@ -96,6 +98,6 @@ class Learner:
 
     def _embed(self, name: str, views: Sequence[View]) -> Tensor:
         features = self.workshop.features(name, views)
-        with self.workshop.hardware.autocast():
+        with self.workshop.hardware.autocast(), self.workshop.hardware.repeatable_attention():
             embedding: Tensor = self.workshop.backbones[name].tail(features)
         return embedding.float()

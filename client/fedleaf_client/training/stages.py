@@ -56,6 +56,7 @@ def _fold_batch_norms(network: nn.Module) -> None:
     """Freeze BatchNorm by merging each into the convolution declared just before it.
 
     That is faster, leaves no statistics to average, and trains better than a frozen BatchNorm with a live scale.
+    The bias that the merge adds stays frozen.
     """
     for parent in list(network.modules()):
         children = list(parent.named_children())

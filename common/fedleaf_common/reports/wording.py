@@ -1,6 +1,5 @@
 """A lab's result in plain words, for the report and for the terminal."""
 
-from collections.abc import Iterable
 from statistics import fmean
 from typing import Literal
 
@@ -62,12 +61,12 @@ def cautions(lab: LabResult) -> list[str]:
     """What the lab should know before it trusts its model."""
     lines = []
     if borrowed := _classes(lab, "other_labs"):
-        lines.append(f"Learned from other labs only (the lab alone misses every such photo): {_listed(borrowed)}.")
+        lines.append(f"Learned from other labs only (the lab alone misses every such photo): {', '.join(borrowed)}.")
     if untrained := _classes(lab, "untrained"):
-        lines.append(f"No lab trained these classes, so the model never predicts them: {_listed(untrained)}.")
+        lines.append(f"No lab trained these classes, so the model never predicts them: {', '.join(untrained)}.")
     untested = [name for name, info in lab.classes.items() if not info.test and info.source != "untrained"]
     if untested and lab.test.federated:
-        lines.append(f"No test photos, so not checked: {_listed(untested)}.")
+        lines.append(f"No test photos, so not checked: {', '.join(untested)}.")
     return lines
 
 
@@ -82,12 +81,10 @@ def overall(results: Results) -> str:
     text += f", {percent(fmean(alone))} alone." if alone else "."
     if not any(lab.shares_classes_with for lab in results.labs.values()):
         text += " No two labs have a class in common, so expect little from federation."
+    if results.continued and alone:
+        text += " The federation went on from an earlier run while each lab alone began afresh, so it trained longer."
     return text
 
 
 def _classes(lab: LabResult, source: Source) -> list[str]:
     return [name for name, info in lab.classes.items() if info.source == source]
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(names)
