@@ -72,7 +72,7 @@ class Track:
 
     def test(self) -> Scores:
         photos = self._learner.collection.on("test")
-        logits = self._learner.logits(self.offsets, photos)
+        logits = self._learner.logits(self.offsets, photos, exact=True)
         return Scores(_probabilities(logits, self.predictable), self._learner.truth(photos))
 
     def save(self) -> None:

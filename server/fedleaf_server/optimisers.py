@@ -71,4 +71,4 @@ class _Pond:
         return point, cost
 
     def _random(self) -> Floats:
-        return self._rng.random(self._best.shape)
+        return np.asarray(self._rng.random(len(self._best)))

@@ -36,7 +36,7 @@ def exporting(tmp_path_factory):
         )
         exporter.export(path, offsets, learner.anchors, metadata, lab.on("train")[:3])
 
-    return write, lab.on("test"), softmax(learner.logits(offsets, lab.on("test")), axis=-1)
+    return write, lab.on("test"), softmax(learner.logits(offsets, lab.on("test"), exact=True), axis=-1)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_each_rule_exports_to_what_the_lab_scored(exporting, tmp_path, rule, wei
     write(tmp_path / "model.onnx", fusion)
     onnx.checker.check_model(tmp_path / "model.onnx")
     model = Model(tmp_path / "model.onnx")
-    assert [model.probabilities(photo.path) for photo in photos] == pytest.approx(fuse(fusion, members), abs=2e-3)
+    np.testing.assert_allclose([model.probabilities(photo.path) for photo in photos], fuse(fusion, members), atol=1e-4)
 
 
 def test_a_model_that_disagrees_with_pytorch_is_not_kept(exporting, tmp_path, monkeypatch):

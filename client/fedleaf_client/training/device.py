@@ -16,8 +16,8 @@ class Hardware:
     device: torch.device
     dtype: torch.dtype
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    def autocast(self, *, exact: bool) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16 and not exact)
 
     def repeatable_attention(self) -> AbstractContextManager[object]:
         """CUDA's fused attention adds up its gradients in no fixed order."""
@@ -30,6 +30,7 @@ class Hardware:
 def pick_hardware(wanted: str) -> Hardware:
     if wanted != "cpu" and torch.cuda.is_available():
         torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.allow_tf32 = False
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return Hardware(torch.device("cuda"), torch.bfloat16 if native else torch.float32)
     if wanted == "cuda":

@@ -41,8 +41,9 @@ class Learner:
         """Every view that the run will ask for, the most used first."""
         rounds = range(1, self.workshop.plan.rounds + 1)
         trained = [view for number in rounds for batch in self._batches(number) for view in batch]
-        scored = [View(photo, PLAIN) for photo in self.validation + self.collection.on("test")]
-        return list(dict.fromkeys(trained + scored))
+        validated = [View(photo, PLAIN) for photo in self.validation]
+        tested = [View(photo, PLAIN, exact=True) for photo in self.collection.on("test")]
+        return list(dict.fromkeys(trained + validated + tested))
 
     def train(self, offsets: Offsets, number: int) -> tuple[dict[str, Floats], float]:
         """Run round `number` from `offsets`. Returns each tail's change, and the mean loss."""
@@ -54,13 +55,13 @@ class Learner:
         return changes, float(torch.stack(losses).mean())
 
     @torch.no_grad()
-    def logits(self, offsets: Offsets, photos: Sequence[Photo]) -> Floats:
+    def logits(self, offsets: Offsets, photos: Sequence[Photo], *, exact: bool = False) -> Floats:
         """Shaped (members, photos, classes), over all of the lab's classes."""
         logits = np.zeros((len(self.workshop.backbones), len(photos), len(self.anchors)), np.float32)
         for row, (name, backbone) in zip(logits, self.workshop.backbones.items(), strict=True):
             backbone.load_offset(offsets[name])
             for start in range(0, len(photos), _SCORING_BATCH):
-                views = [View(photo, PLAIN) for photo in photos[start : start + _SCORING_BATCH]]
+                views = [View(photo, PLAIN, exact) for photo in photos[start : start + _SCORING_BATCH]]
                 projected = backbone.projection(self._embed(name, views))
                 row[start : start + len(views)] = (projected @ self._anchors.T).cpu().numpy()
         return logits
@@ -98,6 +99,6 @@ class Learner:
 
     def _embed(self, name: str, views: Sequence[View]) -> Tensor:
         features = self.workshop.features(name, views)
-        with self.workshop.hardware.autocast(), self.workshop.hardware.repeatable_attention():
+        with self.workshop.hardware.autocast(exact=views[0].exact), self.workshop.hardware.repeatable_attention():
             embedding: Tensor = self.workshop.backbones[name].tail(features)
         return embedding.float()

@@ -15,8 +15,11 @@ PLAIN = 0
 
 
 class View(NamedTuple):
+    """An `exact` view is computed in float32 throughout, as the exported model will compute it."""
+
     photo: Photo
     number: int
+    exact: bool = False
 
 
 class Viewer:

@@ -1,7 +1,7 @@
 """The backbones, hardware and cache that all labs in one process share."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -40,8 +40,7 @@ class Workshop:
 
     def prepare(self, views: Sequence[View], advance: Callable[[], None]) -> None:
         """Cache views for every trunk while there is room, decoding and augmenting each once."""
-        for start in range(0, len(views), self._batch):
-            batch = views[start : start + self._batch]
+        for batch in self._batches(views):
             if not self._cache.full:
                 pixels = self._pixels(batch)
                 for name in self.backbones:
@@ -51,18 +50,22 @@ class Workshop:
 
     def uncached(self, views: Sequence[View]) -> list[View]:
         """The distinct views that `prepare` has yet to store."""
-        distinct = {(view.photo.digest, view.number): view for view in views}.values()
+        distinct = {(view.photo.digest, view.number, view.exact): view for view in views}.values()
         return [view for view in distinct if not all(self._cache.has(self._key(name, view)) for name in self.backbones)]
 
     def features(self, name: str, views: Sequence[View]) -> Tensor:
         """One trunk's output for a batch, on the device."""
         found = {view: kept for view in views if (kept := self._cache.get(self._key(name, view))) is not None}
         missing = [view for view in views if view not in found]
-        for start in range(0, len(missing), self._batch):
-            batch = missing[start : start + self._batch]
+        for batch in self._batches(missing):
             found.update(zip(batch, self._compute(name, batch, self._pixels(batch)), strict=True))
         stacked = torch.stack([found[view] for view in views]).to(self.hardware.device)
         return stacked.permute(0, 3, 1, 2) if stacked.ndim == 4 else stacked
+
+    def _batches(self, views: Sequence[View]) -> Iterator[list[View]]:
+        for exact in (False, True):
+            alike = [view for view in views if view.exact == exact]
+            yield from (alike[start : start + self._batch] for start in range(0, len(alike), self._batch))
 
     def _pixels(self, views: Sequence[View]) -> Tensor:
         pixels = np.zeros((self._batch, self.size, self.size, 3), np.uint8)
@@ -71,12 +74,14 @@ class Workshop:
 
     def _compute(self, name: str, views: Sequence[View], pixels: Tensor) -> list[Tensor]:
         """Feature maps are kept with their channels last, the order in which the tail reads them."""
-        with torch.no_grad(), self.hardware.autocast():
-            output = self.backbones[name].features(pixels)[: len(views)].to("cpu", self.hardware.dtype)
+        exact = views[0].exact
+        with torch.no_grad(), self.hardware.autocast(exact=exact):
+            output = self.backbones[name].features(pixels)[: len(views)]
+        output = output.to("cpu", torch.float32 if exact else self.hardware.dtype)
         rows = list(output.permute(0, 2, 3, 1) if output.ndim == 4 else output)
         for view, row in zip(views, rows, strict=True):
             self._cache.put(self._key(name, view), row)
         return rows
 
     def _key(self, name: str, view: View) -> str:
-        return f"{self._prefixes[name]}/{view.photo.digest}-{view.number}"
+        return f"{self._prefixes[name]}/{view.photo.digest}-{view.number}{'-exact' * view.exact}"
