@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.files import Record
@@ -83,6 +83,11 @@ class Settings(Plan):
     weights: Path | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cache_gb: float = Field(4.0, ge=0)
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: object) -> str:
+        return str(value).strip().casefold()
 
     @property
     def plan(self) -> Plan:

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
 from statistics import fmean
@@ -25,12 +25,14 @@ from fedleaf_common import files
 from fedleaf_common.results import Results
 
 _CROPS = {"groundnut": "groundnut/*", "coffee": "coffee/*", "beans": "beans/*", "tomato": "plantvillage/Tomato___*"}
+_OTHER_CROPS = {crop.lower(): f"plantvillage/{crop}___*" for crop in ("Apple", "Corn", "Pepper_bell", "Potato")}
 _TRAIN = 20
 _TEST, _DEVELOPMENT = slice(60, 100), slice(100, 130)
 
 
 class Scenario(StrEnum):
     TWELVE = "twelve"
+    OTHER_CROPS = "other-crops"
     LACKING = "lacking"
     NEVER_MEET = "never-meet"
     TWO = "two"
@@ -57,10 +59,10 @@ def _classes(leaves: Path, pattern: str) -> Iterator[tuple[str, list[Path]]]:
 
 
 def _equal_labs(
-    leaves: Path, scored: slice, crops: Sequence[str], labs: int, lacks: Callable[[int, int], bool]
+    leaves: Path, scored: slice, crops: Mapping[str, str], labs: int, lacks: Callable[[int, int], bool]
 ) -> Iterator[_Holding]:
-    for crop in crops:
-        for index, (label, photos) in enumerate(_classes(leaves, _CROPS[crop])):
+    for crop, pattern in crops.items():
+        for index, (label, photos) in enumerate(_classes(leaves, pattern)):
             for lab in range(labs):
                 train = [] if lacks(lab, index) else photos[lab * _TRAIN :][:_TRAIN]
                 yield _Holding(f"{crop}-{lab + 1}", crop, label, train, photos[scored])
@@ -81,16 +83,17 @@ def _unequal_labs(leaves: Path, scored: slice, *, overlap: bool) -> Iterator[_Ho
 
 
 def _holdings(scenario: Scenario, leaves: Path, scored: slice) -> Iterator[_Holding]:
-    crops = list(_CROPS)
     match scenario:
         case Scenario.TWELVE:
-            return _equal_labs(leaves, scored, crops, 3, lambda lab, index: False)
+            return _equal_labs(leaves, scored, _CROPS, 3, lambda lab, index: False)
+        case Scenario.OTHER_CROPS:
+            return _equal_labs(leaves, scored, _OTHER_CROPS, 3, lambda lab, index: False)
         case Scenario.LACKING:
-            return _equal_labs(leaves, scored, crops, 3, lambda lab, index: index % 3 == lab)
+            return _equal_labs(leaves, scored, _CROPS, 3, lambda lab, index: index % 3 == lab)
         case Scenario.NEVER_MEET:
-            return _equal_labs(leaves, scored, crops, 3, lambda lab, index: index == min(lab, 1))
+            return _equal_labs(leaves, scored, _CROPS, 3, lambda lab, index: index == min(lab, 1))
         case Scenario.TWO:
-            return _equal_labs(leaves, scored, ["groundnut"], 2, lambda lab, index: False)
+            return _equal_labs(leaves, scored, {"groundnut": _CROPS["groundnut"]}, 2, lambda lab, index: False)
         case Scenario.UNEQUAL | Scenario.UNEQUAL_APART:
             return _unequal_labs(leaves, scored, overlap=scenario is Scenario.UNEQUAL)
 

@@ -50,6 +50,7 @@ class Earlier:
     """A finished run to start from, and the digests of every photo that its backbones have trained on."""
 
     start: Checkpoint
+    recipe: Recipe
     trained: frozenset[str]
     digest: str
 
@@ -109,7 +110,8 @@ class RunFolder:
         if state.history.tuning is None:
             raise FedleafError(f"The run in {self.path} is not finished. Run its command again, then start from it.")
         digest = hashlib.sha256(b"".join(offset.tobytes() for offset in state.offsets.values())).hexdigest()
-        return Earlier(state.next_season(), frozenset(files.load(_Trained, self._trained).sha256), digest)
+        trained = frozenset(files.load(_Trained, self._trained).sha256)
+        return Earlier(state.next_season(), files.load(Manifest, self._manifest).recipe, trained, digest)
 
     def _photo_list(self, lab: Collection) -> Path:
         return self.home(lab.name) / "photos.json"

@@ -42,14 +42,14 @@ def simulate(
         raise FedleafError("--from and --out name the same folder. Give the new season its own --out.")
     earlier = RunFolder(start_from).as_earlier() if start_from else None
     labs, trained = sites.read_labs(photos, settings.labs_per_site, earlier.trained if earlier else set(), progress)
-    recipe = sites.shared_recipe(labs, settings)
+    recipe = sites.shared_recipe(labs, settings, earlier.recipe if earlier else None)
     for line in sites.overview(labs):
         progress.note(line)
     progress.note(f"Loading {', '.join(recipe.backbones)}")
     workshop = Workshop(recipe, settings, folder.cache)
     if earlier and list(earlier.start.digests.items()) != list(workshop.digests.items()):
         raise FedleafError(
-            f"The run in {start_from} used other backbones, sizes or tail_stages. Give its recipe with --recipe."
+            f"The run in {start_from} used other backbones, weights, sizes or tail_stages. Leave out --recipe to use its own."
         )
     manifest = Manifest(
         plan=settings.plan,

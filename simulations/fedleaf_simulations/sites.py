@@ -36,10 +36,12 @@ def read_labs(
     return labs, trained | _spent(labs)
 
 
-def shared_recipe(labs: Sequence[Collection], settings: Settings) -> Recipe:
-    """The recipe that the settings give, or else the one on which the labs' own lab.toml files agree."""
+def shared_recipe(labs: Sequence[Collection], settings: Settings, earlier: Recipe | None) -> Recipe:
+    """The recipe that the settings give, or else the earlier run's, or else the one on which the labs agree."""
     if settings.recipe:
         return load_recipe(settings.recipe)
+    if earlier:
+        return earlier
     recipes = {load_recipe(locate_recipe(lab.recipe or "default", lab.root)): lab.name for lab in labs}
     if len(recipes) > 1:
         raise FedleafError(

@@ -21,8 +21,8 @@ def test_options_win_and_paths_are_relative_to_the_file(toml, tmp_path):
 
 
 def test_a_file_saved_on_windows_with_other_spellings_reads_the_same(toml):
-    clean = load_settings(toml("rounds = 3\nlabs_per_site = 2"))
-    assert load_settings(toml('\r\nRounds = "3"\r\n\r\nLabs-Per-Site = 2\r\n', "utf-8-sig")) == clean
+    clean = load_settings(toml("rounds = 3\nlabs_per_site = 2\ndevice = 'cpu'"))
+    assert load_settings(toml('\r\nRounds = "3"\r\n\r\nLabs-Per-Site = 2\r\nDevice = "CPU"', "utf-8-sig")) == clean
 
 
 @pytest.mark.parametrize(

@@ -92,10 +92,10 @@ def test_changed_photos_are_named(unbroken, recipe, tmp_path):
         run([north, unbroken.labs[1]], unbroken.out, recipe, rounds=ROUNDS)
 
 
-def test_next_season_starts_from_the_earlier_backbones(unbroken, recipe, tmp_path):
+def test_next_season_starts_from_the_earlier_backbones_and_recipe(unbroken, tmp_path):
     north = shutil.copytree(unbroken.labs[0], tmp_path / "north")
     (north / "train" / CLASSES[3]).mkdir()
-    lab = run([north], tmp_path / "next", recipe, start_from=unbroken.out, rounds=1, alone=False).labs["north"]
+    lab = run([north], tmp_path / "next", None, start_from=unbroken.out, rounds=1, alone=False).labs["north"]
     assert lab.curves["federated"][1].loss < 0.8 * unbroken.results.labs["north"].curves["federated"][1].loss
     assert lab.classes[CLASSES[3]].source == "other_labs"
     assert unbroken.results.labs["north"].choice.validation_photos > 0

@@ -58,7 +58,9 @@ def _checked_aliases(
     aliases: Mapping[str, str], parts: Mapping[str, tuple[str | None, str]], root: Path
 ) -> dict[str, str]:
     known = {normalise(spelling) for folder, (_, name) in parts.items() for spelling in (folder, name)}
-    for written in aliases:
+    for written, agreed in aliases.items():
+        if not normalise(agreed):
+            raise FedleafError(f"The lab.toml in {root} has an empty alias for {written}. Fill it in, or remove it.")
         if normalise(written) not in known:
             raise FedleafError(
                 f"The lab.toml in {root} has an alias for {written}, which is no class folder. "
