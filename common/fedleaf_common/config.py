@@ -82,6 +82,7 @@ class Settings(Plan):
     recipe: str | None = None
     weights: Path | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    bfloat16: bool = True
     cache_gb: float = Field(4.0, ge=0)
 
     @field_validator("device", mode="before")

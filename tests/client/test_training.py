@@ -11,6 +11,7 @@ from fedleaf_client import verdict
 from fedleaf_client.photos.collection import Photo, read_collection
 from fedleaf_client.training import pretrained, stages
 from fedleaf_client.training.batches import round_batches
+from fedleaf_client.training.device import pick_hardware
 from fedleaf_client.training.learner import Learner
 from fedleaf_client.training.workshop import Workshop
 from fedleaf_common.config import MemberRecipe, Recipe, Settings, Training, load_recipe
@@ -71,6 +72,15 @@ def one_round(lab, cache, cache_gb=1, **training):
     learner = Learner(lab, workshop)
     workshop.prepare(workshop.uncached(learner.views_needed()), lambda: None)
     return learner.train({MOBILENET: np.zeros(workshop.backbones[MOBILENET].pin.length, np.float32)}, 1)[0][MOBILENET]
+
+
+@pytest.mark.parametrize(
+    ("native", "allowed", "dtype"),
+    [(True, True, torch.bfloat16), (False, True, torch.float32), (True, False, torch.float32)],
+)
+def test_bfloat16_is_used_only_where_the_cpu_has_it(monkeypatch, native, allowed, dtype):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    assert pick_hardware("cpu", bfloat16=allowed).dtype == dtype
 
 
 def test_a_last_batch_of_one_photo_trains(lab, tmp_path):

@@ -27,12 +27,13 @@ class Hardware:
         return f"{self.device.type} in {str(self.dtype).removeprefix('torch.')}"
 
 
-def pick_hardware(wanted: str) -> Hardware:
+def pick_hardware(wanted: str, *, bfloat16: bool) -> Hardware:
     if wanted != "cpu" and torch.cuda.is_available():
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = False
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return Hardware(torch.device("cuda"), torch.bfloat16 if native else torch.float32)
-    if wanted == "cuda":
+        device, native = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)
+    elif wanted == "cuda":
         raise FedleafError('PyTorch finds no CUDA device. Check the driver, or set device = "cpu".')
-    return Hardware(torch.device("cpu"), torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32)
+    else:
+        device, native = "cpu", torch.cpu._is_avx512_bf16_supported()
+    return Hardware(torch.device(device), torch.bfloat16 if bfloat16 and native else torch.float32)

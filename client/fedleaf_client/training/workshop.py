@@ -22,7 +22,7 @@ _TRUNK_BATCH = {"cpu": 4, "cuda": 16}
 class Workshop:
     def __init__(self, recipe: Recipe, settings: Settings, cache_folder: Path) -> None:
         self.recipe, self.plan = recipe, settings.plan
-        self.hardware = pick_hardware(settings.device)
+        self.hardware = pick_hardware(settings.device, bfloat16=settings.bfloat16)
         self.size = max(member.size for member in recipe.members)
         self.backbones = {
             member.backbone: Backbone(member, weights_file(member.backbone, settings.weights), self.hardware.device)
