@@ -49,7 +49,7 @@ def simulate(
     workshop = Workshop(recipe, settings, folder.cache)
     if earlier and list(earlier.start.digests.items()) != list(workshop.digests.items()):
         raise FedleafError(
-            f"The run in {start_from} used other backbones, weights, sizes or tail_stages. Leave out --recipe to use its own."
+            f"The run in {start_from} used other backbones or weights. Leave out --recipe to use its own."
         )
     manifest = Manifest(
         plan=settings.plan,
