@@ -1,26 +1,41 @@
 """Stored files: atomic writes, and records that carry a format version."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import safetensors.numpy
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from fedleaf_common.errors import FedleafError
 
+_LOCK_FILE = ".lock"
+_RESTORE = "Restore it from a copy, or start afresh."
+
 
 class Record(BaseModel):
     """Immutable data that refuses unknown keys."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, ser_json_bytes="base64", val_json_bytes="base64"
+    )
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
 
 class Stored(Record):
-    """The top level of a stored file. A subclass raises the default of `format` when its layout changes."""
+    """The top level of a stored file. A subclass raises the default of `format` when its layout changes.
+
+    It must then still open the earlier layouts, through defaults or a validator that runs before its fields'.
+    """
 
     format: int = 1
 
@@ -28,11 +43,12 @@ class Stored(Record):
 S = TypeVar("S", bound=Stored)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Replace `path` so that a crash leaves either the old content or the new."""
+def write_atomically(path: Path, data: bytes, *, secret: bool = False) -> None:
+    """Replace `path` so that a crash leaves either the old content or the new. Only its owner can read a `secret`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path)
-    with partial.open("wb") as file:
+    partial.unlink(missing_ok=True)
+    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if secret else 0o666)) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
@@ -44,19 +60,20 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def parse(kind: type[S], text: str | bytes, source: Path) -> S:
+def parse(kind: type[S], text: str | bytes, source: Path, remedy: str = _RESTORE) -> S:
     """Read a stored record, telling a newer format from a damaged file."""
     try:
         data = json.loads(text)
-        if data["format"] > kind.model_fields["format"].default:
+        current = kind.model_fields["format"].default
+        if data["format"] > current:
             raise FedleafError(f"{source} was written by a newer fedleaf. Upgrade fedleaf to open it.")
-        return kind.model_validate(data)
+        return kind.model_validate(data | {"format": current})
     except (ValueError, KeyError, TypeError) as error:
-        raise _damaged(source) from error
+        raise _damaged(source, remedy) from error
 
 
-def save(path: Path, record: Stored) -> None:
-    write_atomically(path, record.model_dump_json(indent=1).encode())
+def save(path: Path, record: Stored, *, secret: bool = False) -> None:
+    write_atomically(path, record.model_dump_json(indent=1).encode(), secret=secret)
 
 
 def load(kind: type[S], path: Path) -> S:
@@ -77,5 +94,23 @@ def load_with_arrays(kind: type[S], path: Path, only: Iterable[str] = ()) -> tup
         raise _damaged(path) from error
 
 
-def _damaged(path: Path) -> FedleafError:
-    return FedleafError(f"{path} is damaged or was not written by fedleaf. Restore it from a copy, or start afresh.")
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Hold a folder against every other fedleaf process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK_FILE).acquire(blocking=False)
+    except Timeout as error:
+        raise FedleafError(f"Another fedleaf is working in {folder}. Wait for it, or stop it.") from error
+    with lock:
+        yield
+
+
+def occupied(folder: Path, first_file: Path) -> bool:
+    """Whether `folder` holds things that are not ours. `first_file` is the first that fedleaf writes there."""
+    harmless = {folder / _LOCK_FILE, partial_path(first_file), folder / ".DS_Store", folder / "lost+found"}
+    return not first_file.is_file() and (folder.is_file() or (folder.is_dir() and bool({*folder.iterdir()} - harmless)))
+
+
+def _damaged(path: Path, remedy: str = _RESTORE) -> FedleafError:
+    return FedleafError(f"{path} is damaged or was not written by fedleaf. {remedy}")
