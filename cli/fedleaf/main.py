@@ -1,20 +1,16 @@
 """The `fedleaf` command. Each command imports what it needs, so that diagnosis never loads PyTorch."""
 
 import io
-import shlex
-import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
 from typer import Argument, Option
 
 import fedleaf
-from fedleaf import output
-from fedleaf_common.config import Plan, load_recipe, load_settings
+from fedleaf import client, output, server
+from fedleaf.shared import Alone, Epsilon, Json, LocalHeads, RecipeName, Rounds, Seed, Weights, group, resumable, typed
+from fedleaf_common.config import load_recipe, load_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.results import Results
@@ -22,32 +18,25 @@ from fedleaf_common.results import Results
 if TYPE_CHECKING:
     from fedleaf_client.diagnosis.model import Model
 
-app = typer.Typer(
-    help="Train leaf-disease classifiers together while every lab keeps its photos.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = group("Train leaf-disease classifiers together while every lab keeps its photos.")
+app.add_typer(server.app, name="server")
+app.add_typer(client.app, name="client")
 
 ModelFile = Annotated[Path, Argument(help="A lab's model.onnx.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")]
-Weights = Annotated[Path | None, Option(metavar="DIR", help="A folder from `fedleaf weights`, to download nothing.")]
-RecipeName = Annotated[str | None, Option(metavar="NAME|FILE", help="The backbones and training settings.")]
 
 
 @app.command()
 def demo(out: Out = Path("fedleaf-demo"), weights: Weights = None) -> None:
     """Run five labs of generated leaves through the real pipeline."""
-    with _resumable():
+    with resumable():
         from fedleaf_simulations.demo import PHOTOS_FOLDER, run_demo
 
         _conclude(run_demo(out, weights, Progress()), out)
     example = [out / "labs" / "jute" / "model.onnx", out / PHOTOS_FOLDER / "jute" / "test"]
-    print(f"\nTry a model:\n  {_command()} predict {shlex.join(path.as_posix() for path in example)}")
+    print(f"\nTry a model:\n  {typed('predict', *example)}")
     print("Now with your own photos (a folder for each lab, holding a folder for each class):")
-    print(f"  {_command()} simulate photos/lab-a photos/lab-b --out runs/first")
+    print(f"  {typed()} simulate photos/lab-a photos/lab-b --out runs/first")
 
 
 @app.command()
@@ -55,19 +44,31 @@ def simulate(
     photos: Annotated[list[Path], Argument(help="Each lab's folder: class folders, or train/, val/ and test/.")],
     out: Out,
     recipe: RecipeName = None,
-    rounds: Annotated[int | None, Option(metavar="N", help=f"Rounds to train.  [default: {Plan().rounds}]")] = None,
-    seed: Annotated[int | None, Option(metavar="N", help=f"Seeds training.  [default: {Plan().seed}]")] = None,
+    rounds: Rounds = None,
+    seed: Seed = None,
     labs_per_site: Annotated[int | None, Option(metavar="N", help="Deal each folder's photos to N labs.")] = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings; options win.")] = None,
     start_from: Annotated[Path | None, Option("--from", metavar="RUN", help="Start from its backbones.")] = None,
-    alone: Annotated[bool | None, Option("--alone/--no-alone", help="Compare with each lab alone (default).")] = None,
+    alone: Alone = None,
+    masking: Annotated[bool | None, Option("--masking", help="Sum under masks, as deployed labs do.")] = None,
+    local_heads: LocalHeads = None,
+    epsilon: Epsilon = None,
     weights: Weights = None,
 ) -> None:
     """Federate photo folders on this machine, and leave each lab a model."""
     settings = load_settings(
-        config, recipe=recipe, rounds=rounds, seed=seed, labs_per_site=labs_per_site, alone=alone, weights=weights
+        config,
+        recipe=recipe,
+        rounds=rounds,
+        seed=seed,
+        labs_per_site=labs_per_site,
+        alone=alone,
+        weights=weights,
+        masking=masking,
+        local_heads=local_heads,
+        epsilon=epsilon,
     )
-    with _resumable():
+    with resumable():
         from fedleaf_simulations.simulate import simulate
 
         _conclude(simulate(photos, out, settings, Progress(), start_from=start_from), out)
@@ -142,17 +143,3 @@ def _conclude(results: Results, out: Path) -> None:
             f"These labs have no model: {', '.join(results.unfinished)}. Fix the cause above, then run the same "
             "command again. A lab that completed no round needs a new run."
         )
-
-
-def _command() -> str:
-    """This program as the user can type it: `make demo` runs it from a venv that is not on the path."""
-    return "fedleaf" if shutil.which("fedleaf") or Path(sys.argv[0]).stem != "fedleaf" else shlex.quote(sys.argv[0])
-
-
-@contextmanager
-def _resumable() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        print("Stopped. Run the same command to go on from the last whole round.", file=sys.stderr)
-        raise typer.Exit(130) from None

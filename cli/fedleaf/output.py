@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Column, Table
 
-from fedleaf_common.reports import wording
+from fedleaf_common.reports import server_wording, wording
 from fedleaf_common.reports.wording import percent, points
-from fedleaf_common.results import Evaluation, Results
+from fedleaf_common.results import Evaluation, Results, ServerResults
 
 if TYPE_CHECKING:
     from fedleaf_client.diagnosis.model import Diagnosis
@@ -22,18 +23,42 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def show_run(results: Results, out: Path) -> None:
+    _show_results(results)
+    print(f"Report: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
+
+
+def show_lab(results: Results, home: Path, run: Path) -> None:
+    _show_results(results)
+    if results.succession:
+        print(f"{wording.succession(results.succession)} This run's model is {run / 'model.onnx'}.")
+    print(f"Report: {home / 'report.html'}\nModel: {home / 'model.onnx'}")
+
+
+def show_server(results: ServerResults) -> None:
+    print(server_wording.state(results))
+    rows = [
+        [name, server_wording.lab_state(lab), str(lab.rounds), decimal(lab.upload_bytes), decimal(lab.download_bytes)]
+        for name, lab in results.labs.items()
+    ]
+    table(["Lab", "State", "Rounds", "Sent", "Received"], rows)
+    if scores := server_wording.scores(results):
+        print("Summed validation accuracy after round " + ", ".join(f"{n}: {percent(s)}" for n, s in scores.items()))
+    for line in server_wording.cautions(results):
+        print(line)
+
+
+def _show_results(results: Results) -> None:
     rows = []
     for name, lab in results.labs.items():
         accuracies = [percent(test.accuracy if test else None) for test in (lab.test.federated, lab.test.alone)]
         gain = lab.test.difference
         difference = f"{points(gain.accuracy)} ({' to '.join(map(points, gain.interval))})" if gain else "n/a"
         rows.append([name, *accuracies, difference, lab.choice.exported])
-    _table(["Lab", "Federated", "Alone", "Points (95% interval)", "Exported"], rows)
+    table(["Lab", "Federated", "Alone", "Points (95% interval)", "Exported"], rows)
     for name, lab in results.labs.items():
         for line in wording.cautions(lab):
             print(f"{name}: {line}")
     print(wording.overall(results))
-    print(f"Report: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
@@ -45,7 +70,7 @@ def show_evaluation(evaluation: Evaluation) -> None:
         for label, figures in evaluation.per_class.items()
         if figures.photos
     ]
-    _table(["Class", "Photos", "Precision", "Recall", "F1"], rows)
+    table(["Class", "Photos", "Precision", "Recall", "F1"], rows)
 
 
 def show_diagnoses(diagnoses: Sequence["Diagnosis"]) -> None:
@@ -71,7 +96,7 @@ def _text(cell: str) -> str:
     return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
 
 
-def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     columns = [Column(headers[0], overflow="fold"), *(Column(header, justify="right") for header in headers[1:])]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from fedleaf_client import verdict
-from fedleaf_client.alone import train_alone
+from fedleaf_client.alone import own_fusion, train_alone
 from fedleaf_client.diagnosis.metadata import Metadata, ModelClass
 from fedleaf_client.track import Track
 from fedleaf_client.training.export import Exporter
@@ -12,33 +12,50 @@ from fedleaf_client.training.learner import Learner
 from fedleaf_client.verdict import Contender
 from fedleaf_common import files
 from fedleaf_common.fusion import Fusion
-from fedleaf_common.messages import Finish
 from fedleaf_common.progress import Progress
-from fedleaf_common.results import ClassInfo, Kind, LabOutcome, Source
+from fedleaf_common.results import ClassInfo, Kind, LabOutcome, Source, Spend, Tuning
 
 MODEL_FILE = "model.onnx"
 OUTCOME_FILE = "outcome.json"
+HELD_OUT_FILE = "held-out.json"
 _CHECK_PHOTOS = 3
+
+
+class HeldOut(files.Stored):
+    """By digest, whether the exported model got each validation photo right before it could train on it."""
+
+    right: dict[str, bool]
 
 
 def conclude(
     learner: Learner,
-    tracks: dict[Kind, Track],
-    request: Finish,
+    federated: Track,
+    alone: Track,
+    tuning: Tuning,
     *,
     home: Path,
     exporter: Exporter,
     progress: Progress,
     generated: bool,
+    privacy: Spend | None,
 ) -> None:
-    """Write the lab's model, then its outcome. `tracks` lacks "alone" when that comparison is switched off."""
-    collection, plan, federated = learner.collection, learner.workshop.plan, tracks["federated"]
-    fusions: dict[Kind, Fusion] = {"federated": request.fusions[request.chosen]}
-    if "alone" in tracks:
-        with progress.bar(f"{collection.name} alone", plan.rounds, len(tracks["alone"].curve)) as advance:
-            fusions["alone"] = train_alone(learner, tracks["alone"], advance)
+    """Write the lab's model, then its outcome."""
+    collection, plan, members = learner.collection, learner.workshop.plan, list(learner.workshop.backbones)
+    local = [name for name in members if name not in federated.offsets]
+    if plan.alone or local:
+        with progress.bar(f"{collection.name} alone", plan.rounds, len(alone.log.curve)) as advance:
+            train_alone(learner, alone, members if plan.alone else local, advance)
+    if local:
+        federated.complete_from(alone)
+    tuned = {trial.name: trial.fusion for trial in tuning.trials} if tuning.backbones == members and not local else {}
+    own = None if tuned else own_fusion(members, federated.validation())
+    tracks: dict[Kind, Track] = {"federated": federated}
+    fusions: dict[Kind, Fusion] = {"federated": own.fusion if own else tuned[tuning.chosen]}
+    if plan.alone:
+        tracks["alone"], fusions["alone"] = alone, own_fusion(members, alone.validation()).fusion
     right = {kind: Contender(fusions[kind], track.validation()).right for kind, track in tracks.items()}
-    choice = verdict.choose(right["federated"], right.get("alone"), gains_classes=federated.predictable != learner.own)
+    gains_classes = federated.log.predictable != learner.own
+    choice = verdict.choose(right["federated"], right.get("alone"), gains_classes=gains_classes)
     tested = {kind: Contender(fusions[kind], track.test()) for kind, track in tracks.items()}
 
     chosen, labels = tracks[choice.exported], [leaf_class.label for leaf_class in collection.classes]
@@ -47,16 +64,18 @@ def conclude(
         for i, leaf_class in enumerate(collection.classes)
     ]
     metadata = Metadata(
-        classes=tuple(classes[i] for i in chosen.predictable),
+        classes=tuple(classes[i] for i in chosen.log.predictable),
         untrained=tuple(model_class for model_class in classes if model_class.source == "untrained"),
         size=learner.workshop.size,
         kind=choice.exported,
-        backbones=tuple(learner.workshop.backbones),
+        backbones=tuple(members),
         fusion=fusions[choice.exported],
         generated=generated,
     )
-    check = collection.on("train")[:_CHECK_PHOTOS]
-    gap = exporter.export(home / MODEL_FILE, chosen.offsets, learner.anchors[chosen.predictable], metadata, check)
+    heads = {name: chosen.heads.get(name, learner.anchors)[chosen.log.predictable] for name in members}
+    gap = exporter.export(home / MODEL_FILE, chosen.offsets, heads, metadata, collection.on("train")[:_CHECK_PHOTOS])
+    digests = (photo.digest for photo in learner.validation)
+    files.save(home / HELD_OUT_FILE, HeldOut(right=dict(zip(digests, right[choice.exported].tolist(), strict=False))))
 
     counts = Counter((photo.label, photo.side) for photo in collection.photos)
     outcome = LabOutcome(
@@ -69,13 +88,16 @@ def conclude(
         },
         notes=list(collection.notes),
         choice=choice,
-        test=verdict.test_result(tested["federated"], tested.get("alone"), request.fusions, labels),
-        curves={kind: dict(sorted(track.curve.items())) for kind, track in tracks.items()},
+        test=verdict.test_result(tested["federated"], tested.get("alone"), tuned, labels),
+        curves={kind: dict(sorted(track.log.curve.items())) for kind, track in tracks.items()},
         trained_on_validation=not learner.holds_out(plan.rounds),
         onnx_max_difference=gap,
+        local=local,
+        fusion=own.name if own else None,
+        privacy=privacy,
     )
     files.save(home / OUTCOME_FILE, outcome)
 
 
 def _source(label: int, learner: Learner, track: Track) -> Source:
-    return "own_photos" if label in learner.own else "other_labs" if label in track.predictable else "untrained"
+    return "own_photos" if label in learner.own else "other_labs" if label in track.log.predictable else "untrained"

@@ -7,19 +7,31 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 
-from fedleaf_client.training.learner import Learner, Offsets
+from fedleaf_client.training.learner import Heads, Learner, Offsets
 from fedleaf_common import files
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.fusion import fuse, soft_vote
 from fedleaf_common.results import CurvePoint
 
 _LOGITS = "validation_logits"
+_HEADS = "heads"
 _OFFSETS = "offsets/"
+_STAND_INS = 100
 
 
-class _Log(files.Stored):
+class _Log(files.Stored, frozen=False):
+    """`scored` names the members in the stored logits (None: all), and `score` is that of the weights `after` a round.
+
+    With local heads, the file holds them as they were before and after the round `heads_round`.
+    """
+
+    format: int = 2
     curve: dict[int, CurvePoint]
     predictable: list[int]
+    scored: list[str] | None = None
+    after: int | None = None
+    score: tuple[int, int] = (0, 0)
+    heads_round: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,52 +45,91 @@ class Scores:
 class Track:
     """Everything is keyed by round, so that repeating a round is harmless.
 
-    `predictable` lists the classes that these backbones were trained on; the others always get probability 0.
+    `log.predictable` lists the classes that these backbones were trained on; the others always get probability 0.
     """
 
     def __init__(self, learner: Learner, path: Path) -> None:
-        self._learner, self._path = learner, path
-        self._photos = learner.validation
-        self.curve: dict[int, CurvePoint] = {}
-        self.predictable = learner.own
-        self._logits = np.zeros((len(learner.workshop.backbones), 0, len(learner.anchors)), np.float32)
-        if path.exists():
-            log, arrays = files.load_with_arrays(_Log, path, only={_LOGITS})
-            self.curve, self.predictable, self._logits = dict(log.curve), log.predictable, arrays[_LOGITS]
+        self._learner, self._path, self._backbones = learner, path, list(learner.workshop.backbones)
+        self.log = _Log(curve={}, predictable=learner.own)
+        self._logits: dict[str, Floats] = {}
+        self.heads = learner.new_heads()
+        self._heads_before = dict(self.heads)
+        if not path.exists():
+            return
+        small = {_LOGITS, _HEADS} if self.heads else {_LOGITS}
+        self.log, arrays = files.load_with_arrays(_Log, path, only=small)
+        scored = self._backbones if self.log.scored is None else self.log.scored
+        self._logits = dict(zip(scored, arrays[_LOGITS], strict=True))
+        if _HEADS in arrays:
+            self._heads_before, self.heads = (dict(zip(self._backbones, a, strict=True)) for a in arrays[_HEADS])
 
     @cached_property
     def offsets(self) -> dict[str, Floats]:
         """The tails, read only when needed. A federated track has none until the final ones are delivered."""
         arrays = files.load_with_arrays(_Log, self._path)[1] if self._path.exists() else {}
-        return {name: arrays[_OFFSETS + name] for name in self._learner.workshop.backbones if _OFFSETS + name in arrays}
+        return {name: arrays[_OFFSETS + name] for name in self._backbones if _OFFSETS + name in arrays}
+
+    def heads_for(self, number: int) -> Heads:
+        """The heads that round `number` starts from, and that its training updates."""
+        if number == self.log.heads_round:
+            self.heads = dict(self._heads_before)
+        self._heads_before, self.log.heads_round = dict(self.heads), number
+        return self.heads
 
     def trained(self, number: int, loss: float) -> None:
-        self.curve[number] = CurvePoint(loss=loss)
+        self.log.curve[number] = CurvePoint(loss=loss)
 
-    def validate(self, offsets: Offsets, number: int) -> tuple[int, int]:
-        """Score the weights that round `number` gave. Returns the photos that the soft vote got right, and all."""
-        if number < 1 or not self._photos or not self._learner.holds_out(number):
-            return 0, 0
-        self._logits = self._learner.logits(offsets, self._photos)
-        probabilities = _probabilities(self._logits, self._learner.own)
-        right = fuse(soft_vote(len(probabilities)), probabilities).argmax(-1) == self._learner.truth(self._photos)
-        self.curve[number] = self.curve.get(number, CurvePoint()).model_copy(update={"accuracy": float(right.mean())})
-        return int(right.sum()), len(right)
+    def validate(self, offsets: Offsets, after: int) -> tuple[int, int]:
+        """Score the weights that round `after` gave. Returns the photos that the soft vote got right, and all.
+
+        Only scores of unseen photos are kept for choices. Those of trained ones still show a collapse, so a lab with
+        no validation photos scores some training photos.
+        """
+        learner, log = self._learner, self.log
+        stand_ins = [] if learner.workshop.plan.epsilon else learner.collection.on("train")[:_STAND_INS]
+        photos = learner.validation or stand_ins
+        log.after, log.score = after, (0, 0)
+        if not photos or not any(offset.any() for offset in offsets.values()):
+            return log.score
+        logits = learner.logits(offsets, self.heads, photos)
+        right = fuse(soft_vote(len(logits)), _probabilities(logits, learner.own)).argmax(-1) == learner.truth(photos)
+        if learner.validation and learner.holds_out(after):
+            self._logits = dict(zip(offsets, logits, strict=True))
+            if after:
+                log.curve[after] = log.curve.get(after, CurvePoint()).model_copy(
+                    update={"accuracy": float(right.mean())}
+                )
+        log.score = int(right.sum()), len(right)
+        return log.score
+
+    def complete_from(self, alone: "Track") -> None:
+        """Take from the lab's own training the members that no other labs shared. This is not saved."""
+        for name in self._backbones:
+            if name not in self.offsets:
+                self.heads |= {name: alone.heads[name]} if alone.heads else {}
+                self._logits |= {name: alone._logits[name]} if alone._logits else {}
+        self.offsets = {name: self.offsets.get(name, alone.offsets[name]) for name in self._backbones}
 
     def validation(self) -> Scores:
-        """From the last weights that had not trained on these photos. Empty if the lab never scored any."""
-        truth = self._learner.truth(self._photos)[: self._logits.shape[1]]
-        return Scores(_probabilities(self._logits, self.predictable), truth)
+        """From the last weights that had not trained on these photos. Empty unless every member scored them."""
+        learner = self._learner
+        logits = np.zeros((len(self._backbones), 0, len(learner.anchors)), np.float32)
+        if self._logits.keys() == set(self._backbones):
+            logits = np.stack([self._logits[name] for name in self._backbones])
+        truth = learner.truth(learner.validation)[: logits.shape[1]]
+        return Scores(_probabilities(logits, self.log.predictable), truth)
 
     def test(self) -> Scores:
         photos = self._learner.collection.on("test")
-        logits = self._learner.logits(self.offsets, photos, exact=True)
-        return Scores(_probabilities(logits, self.predictable), self._learner.truth(photos))
+        logits = self._learner.logits(self.offsets, self.heads, photos, exact=True)
+        return Scores(_probabilities(logits, self.log.predictable), self._learner.truth(photos))
 
     def save(self) -> None:
         arrays = {_OFFSETS + name: offset for name, offset in self.offsets.items()}
-        log = _Log(curve=self.curve, predictable=self.predictable)
-        files.save_with_arrays(self._path, log, {**arrays, _LOGITS: self._logits})
+        arrays[_LOGITS], self.log.scored = np.array(list(self._logits.values()), np.float32), list(self._logits)
+        if self.heads:
+            arrays[_HEADS] = np.array([list(heads.values()) for heads in (self._heads_before, self.heads)])
+        files.save_with_arrays(self._path, self.log, arrays)
 
 
 def _probabilities(logits: Floats, predictable: list[int]) -> Floats:

@@ -66,7 +66,15 @@ class Recipe(Record):
         return [member.backbone for member in self.members]
 
 
-class Plan(Record):
+class Privacy(Record):
+    """A lab's own choices. `epsilon` switches differential privacy on."""
+
+    local_heads: bool = False
+    epsilon: float | None = Field(None, ge=0.2, le=100)
+    delta: float = Field(1e-5, ge=1e-12, le=1e-3)
+
+
+class Plan(Privacy):
     """The settings that decide a run's result, beside its recipe and photos."""
 
     rounds: int = Field(16, ge=1, le=10_000)
@@ -76,10 +84,9 @@ class Plan(Record):
     max_server_step: float = Field(4.0, ge=1, le=10)
 
 
-class Settings(Plan):
-    """What a `--config` file may hold."""
+class Machine(Record):
+    """Where the pretrained weights are, and what to train on."""
 
-    recipe: str | None = None
     weights: Path | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     bfloat16: bool = True
@@ -89,6 +96,13 @@ class Settings(Plan):
     @classmethod
     def _in_any_case(cls, value: object) -> str:
         return str(value).strip().casefold()
+
+
+class Settings(Machine, Plan):
+    """What `simulate --config` may hold."""
+
+    recipe: str | None = None
+    masking: bool = False
 
     @property
     def plan(self) -> Plan:
@@ -103,7 +117,7 @@ def load_settings(file: Path | None, **options: object) -> Settings:
         values = saved.model_dump()
         values["recipe"] = saved.recipe and locate_recipe(saved.recipe, file.parent)
         values["weights"] = saved.weights and file.parent / saved.weights.expanduser()
-    return _validate(Settings, values | {k: v for k, v in options.items() if v is not None}, "The options")
+    return validate(Settings, values | {k: v for k, v in options.items() if v is not None}, "The options")
 
 
 def locate_recipe(name_or_file: str, folder: Path) -> str:
@@ -130,7 +144,7 @@ def read_toml(kind: type[R], path: Path) -> R:
         raise FedleafError(
             f'{path} is not valid TOML: {error}. Write one key = value a line, with text in "straight quotes".'
         ) from error
-    return _validate(kind, _canonical_keys(kind, data, path), str(path))
+    return validate(kind, _canonical_keys(kind, data, path), str(path))
 
 
 def _built_in() -> dict[str, Path]:
@@ -157,7 +171,8 @@ def _canonical_keys(kind: type[BaseModel], data: Any, path: Path) -> Any:
     return result
 
 
-def _validate(kind: type[R], data: object, source: str) -> R:
+def validate(kind: type[R], data: object, source: str) -> R:
+    """Check what a user gave, and name the first mistake."""
     try:
         return kind.model_validate(data)
     except ValidationError as error:

@@ -8,7 +8,7 @@ lab's photos or classes. Every array in a reply is made of integers and is only 
 import hashlib
 import math
 from enum import IntEnum
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,14 @@ from pydantic import Field, InstanceOf
 
 from fedleaf_common.files import Record
 from fedleaf_common.fusion import Fusion
-from fedleaf_common.updates import MAX_LAB_WEIGHT
+from fedleaf_common.results import RoundSummary, Traffic, Tuning
+from fedleaf_common.secure_sum.terms import Offer, Terms
+from fedleaf_common.updates import MAX_LAB_WEIGHT, MAX_LABS
 
 Vector = Annotated[NDArray[Any], InstanceOf[np.ndarray]]
+Part = Literal["tail", "projection"]
+Printable = Annotated[str, Field(pattern=r"^\P{Cc}+$")]
+Plain = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]{1,128}$")]
 
 
 class Failure(IntEnum):
@@ -32,6 +37,10 @@ class Failure(IntEnum):
     MALFORMED = 105
     SILENT = 106
     NOT_TRAINED = 107
+    POLICY = 108
+    MASKING = 109
+    REPEATED = 110
+    BUDGET = 111
 
     @property
     def explanation(self) -> str:
@@ -42,8 +51,12 @@ class Failure(IntEnum):
             Failure.STORAGE: "it could not read or write its files",
             Failure.OTHER_BACKBONE: "its pretrained backbones are not the ones this run pinned",
             Failure.MALFORMED: "a message had the wrong names, shapes or types",
-            Failure.SILENT: "it did not answer",
+            Failure.SILENT: "it did not answer in time",
             Failure.NOT_TRAINED: "it completed no round, so the backbones do not know its classes",
+            Failure.POLICY: "the request went against its own policy",
+            Failure.MASKING: "it could not go on with the masked sum",
+            Failure.REPEATED: "it has already given this answer to another sum",
+            Failure.BUDGET: "its privacy budget is spent",
         }[self]
 
 
@@ -61,16 +74,18 @@ class Pin(Record):
     pretrained_sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
     tail_stages: int
     size: int
-    shapes: dict[str, tuple[int, ...]]
+    shapes: dict[str, tuple[Annotated[int, Field(ge=1)], ...]]
 
     @property
     def length(self) -> int:
-        """The tail's tensors travel end to end in one vector, in the order of `shapes`."""
+        """The trained tensors travel end to end in one vector, in the order of `shapes`."""
         return sum(math.prod(shape) for shape in self.shapes.values())
 
     @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+    def parts(self) -> dict[Part, slice]:
+        """Summed apart, because a lab under differential privacy trains the projection alone."""
+        cut = sum(math.prod(shape) for name, shape in self.shapes.items() if not name.startswith("projection."))
+        return {"tail": slice(0, cut), "projection": slice(cut, self.length)}
 
 
 class Payload(Record, arbitrary_types_allowed=True):
@@ -85,37 +100,59 @@ class Reply(Payload):
 
 
 class Profile(Reply):
-    """A lab's coarse weight, and the public pretrained backbones that it holds."""
+    """A lab's coarse weight, its public pretrained backbones, and how it takes part.
 
-    weight: int = Field(ge=1, le=MAX_LAB_WEIGHT)
-    pins: dict[str, Pin]
-
-
-class Update(Reply):
-    """One round's work.
-
-    pins: the digest of each backbone's pin.
-    changes: per backbone, the clipped change to its tail (int16; see `updates`).
-    energies: per backbone, the squared length of that change (int64).
-    trained: the Bloom filter of the classes trained (int16; see `names.sketch`).
-    validation: for the weights received, the photos that the soft vote got right, and the photos scored (int64).
+    reach: per backbone, how far a round may move a weight, which follows from the recipe.
+    parts: the parts of each backbone that it trains.
+    noise: the standard deviation of the noise on its validation counts.
     """
 
-    pins: dict[str, str]
-    changes: dict[str, Vector]
-    energies: Vector
-    trained: Vector
-    validation: Vector
+    weight: int = Field(ge=1, le=MAX_LAB_WEIGHT)
+    pins: dict[Plain, Pin] = Field(min_length=1, max_length=32)
+    reach: dict[Plain, Annotated[float, Field(gt=0, le=30)]]
+    parts: tuple[Part, ...] = ("tail", "projection")
+    min_labs: int = Field(1, ge=1, le=MAX_LABS)
+    noise: float = Field(0, ge=0, le=1000)
 
 
-class Counts(Reply):
-    """Validation counts pooled over classes: a row for each member or candidate (int64; see `fusion_choice`)."""
+class Contribution(Reply):
+    """A lab's terms in a sum, masked in a deployment.
 
-    counts: Vector
+    tail/<backbone>, projection/<backbone>: the clipped change to that part (int16; see `updates`).
+    energy/<either of those>: the squared length of that change (int64).
+    trained: the Bloom filter of the classes trained (int16; see `names.sketch`).
+    validation: for the weights received, the photos that the soft vote got right, and the photos scored (int64).
+    counts: validation counts pooled over classes, a row for each member or candidate (int64; see `fusion_choice`).
+    """
+
+    arrays: dict[str, Vector]
+
+
+class Receipt(Reply):
+    """Whether the lab has validation counts to give for tuning the fusion."""
+
+    tunes: bool
 
 
 class Done(Reply):
     """An acknowledgement."""
+
+
+class Offered(Reply):
+    """`distrusted` names the peers whose keys this lab has not accepted."""
+
+    offer: Offer
+    distrusted: tuple[str, ...]
+
+
+class Shares(Reply):
+    """By peer: sealed packets in answer to Share, and bare shares in answer to Unmask."""
+
+    shares: dict[str, bytes]
+
+
+class Signature(Reply):
+    signature: bytes
 
 
 # From the server to a lab.
@@ -131,15 +168,38 @@ class Describe(Request):
     message_type = "query.describe"
 
 
-class Weights(Request):
-    """`offsets` holds each tail's distance from its pretrained weights (float16)."""
+class Question(Request):
+    """Answered with a Contribution. In a masked sum, `packets` holds the shares that peers sealed for this lab."""
 
+    packets: dict[str, bytes] = {}
+
+    @property
+    def label(self) -> str:
+        """A lab lets each label be unmasked once in a run."""
+        raise NotImplementedError
+
+    @property
+    def subject(self) -> str:
+        """The digest of what all labs are asked alike."""
+        alike = self.model_dump_json(exclude={"packets", "offsets"})
+        return hashlib.sha256(f"{self.message_type} {alike}".encode()).hexdigest()
+
+
+class Weights(Request):
+    """The shared backbones as they stood `after` a round, or at the start of the run if that is 0.
+
+    offsets: the distance from the pretrained weights (float16), for each backbone of this lab's that has moved.
+    digests: the SHA-256 of the offsets of every shared backbone that has moved.
+    """
+
+    after: int = Field(ge=0)
     pins: dict[str, str]
+    digests: dict[str, str]
     offsets: dict[str, Vector]
 
 
-class Train(Weights):
-    """Answered with an Update. `limits` and `levels` set its integer scale."""
+class Train(Weights, Question):
+    """`limits` and `levels` set the integer scale of the changes."""
 
     message_type = "train.round"
 
@@ -147,39 +207,103 @@ class Train(Weights):
     limits: dict[str, Annotated[float, Field(gt=0)]]
     levels: int = Field(ge=1)
 
+    @property
+    def label(self) -> str:
+        return f"round {self.number}"
+
 
 class Deliver(Weights):
-    """The final backbones, with the Bloom filter of all classes ever trained into them. Answered with Done."""
+    """The final backbones, with the Bloom filter of classes trained into them. Answered with a Receipt.
+
+    `contributed` names the backbones that hold at least one round of this lab's work.
+    """
 
     message_type = "evaluate.deliver"
 
     trained: Vector
+    contributed: tuple[str, ...]
 
 
-class ScoreMembers(Request):
-    """Answered with Counts."""
+class Review(Question):
+    """Asks for the validation count of the delivered backbones, which no further round will check."""
 
+    message_type = "query.review"
+
+    after: int = Field(ge=0)
+
+    @property
+    def label(self) -> str:
+        return f"review {self.after}"
+
+
+class ScoreMembers(Question):
     message_type = "query.members"
 
+    @property
+    def label(self) -> str:
+        return "members"
 
-class ScoreFusions(Request):
-    """Answered with Counts."""
 
+class ScoreFusions(Question):
     message_type = "query.fusions"
 
+    number: int = Field(ge=1)
     candidates: tuple[Fusion, ...] = Field(min_length=1)
+
+    @property
+    def label(self) -> str:
+        return f"fusions {self.number}"
 
 
 class Finish(Request):
-    """The fusions compared, by name, and the one to export. Answered with Done: test figures stay at the lab."""
+    """The fusion to export, and the run's story for the lab's report. Answered with Done: test figures stay."""
 
     message_type = "evaluate.finish"
 
-    fusions: dict[str, Fusion]
-    chosen: str
+    tuning: Tuning
+    rounds: tuple[RoundSummary, ...]
+    traffic: Traffic
+
+
+class Open(Request):
+    """Begins a masked sum (see `secure_sum`), among labs with these public keys. Answered with Offered."""
+
+    message_type = "query.open"
+
+    sum_id: str
+    keys: dict[Printable, str] = Field(max_length=MAX_LABS)
+
+
+class Share(Request):
+    """Answered with Shares."""
+
+    message_type = "query.share"
+
+    terms: Terms
+
+
+class Confirm(Request):
+    """Answered with a Signature."""
+
+    message_type = "query.confirm"
+
+    survivors: tuple[str, ...]
+
+
+class Unmask(Request):
+    """Answered with Shares."""
+
+    message_type = "query.unmask"
+
+    survivors: tuple[str, ...]
+    signatures: dict[str, bytes]
 
 
 def expect(array: NDArray[Any], dtype: type[np.generic], *shape: int) -> None:
     """Check an array on arrival."""
     if array.dtype != dtype or array.shape != shape:
         raise LabError(Failure.MALFORMED)
+
+
+def array_digest(array: NDArray[Any]) -> str:
+    return hashlib.sha256(array.data).hexdigest()

@@ -6,6 +6,7 @@ SHAKE-256 alone, so they give the same result on every platform.
 
 import hashlib
 import re
+import secrets
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -43,6 +44,12 @@ def sketch(keys: Iterable[str]) -> Integers:
     for key in keys:
         slots[_slots(key)] = 1
     return slots
+
+
+def blinded(slots: Integers) -> Integers:
+    """A sketch with random values for its ones, so that a sum shows which slots are set but not by how many labs."""
+    noise = np.frombuffer(secrets.token_bytes(slots.nbytes), slots.dtype)
+    return np.asarray(np.where(slots != 0, noise, 0), slots.dtype)
 
 
 def in_sketch(key: str, slots: Integers) -> bool:

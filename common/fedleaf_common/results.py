@@ -1,7 +1,10 @@
 """The content of results.json. Accuracies are fractions; `docs/formats.md` describes each field."""
 
+from datetime import datetime
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from fedleaf_common.config import Plan, Recipe
 from fedleaf_common.files import Record, Stored
@@ -10,6 +13,8 @@ from fedleaf_common.fusion_choice import Trial
 Kind = Literal["federated", "alone"]
 Reason = Literal["better", "too_close", "wanted_classes", "not_compared"]
 Source = Literal["own_photos", "other_labs", "untrained"]
+LabState = Literal["enrolled", "invited", "invite expired", "revoked"]
+Fate = Literal["kept", "oversized", "undone", "lost"]
 
 
 class Roc(Record):
@@ -81,9 +86,18 @@ class CurvePoint(Record):
     accuracy: float | None = None
 
 
-class LabOutcome(Stored):
-    """What a lab knows at the end of a run."""
+class Spend(Record):
+    """A lab's differential-privacy budget, and how much of it all its runs have used."""
 
+    epsilon: float
+    budget: float
+    delta: float
+
+
+class LabOutcome(Stored):
+    """What a lab knows at the end of a run. `local` names the backbones that it trained by itself."""
+
+    format: int = 2
     crops: list[str]
     classes: dict[str, ClassInfo]
     notes: list[str]
@@ -92,6 +106,9 @@ class LabOutcome(Stored):
     curves: dict[Kind, dict[int, CurvePoint]]
     trained_on_validation: bool
     onnx_max_difference: float
+    local: list[str] = []
+    fusion: str | None = None
+    privacy: Spend | None = None
 
 
 class Traffic(Record):
@@ -104,30 +121,64 @@ class Traffic(Record):
 
 
 class LabResult(LabOutcome, Traffic):
-    shares_classes_with: list[str]
+    """Only a simulation knows `shares_classes_with`."""
+
+    shares_classes_with: list[str] | None
 
 
 class RoundSummary(Record):
-    """`left_out` gives a reason for each lab; `server_steps` is empty if the sum failed its check.
+    """`summed` names the labs behind each array of weights, and `left_out` gives a reason for each of the others.
 
-    `validation` is the summed (right, scored) count for the weights that the round started from.
+    `validation` is the (right, scored) count of the `counted` labs, for the weights that the round started from,
+    which were those `after` an earlier round; `collapsed` means that it fell too far.
+
+    A round's `fate` is "oversized" if its sum failed the check on its size, "undone" if it was taken back after a
+    collapse, and "lost" if it could not be unmasked.
     """
 
     number: int
     left_out: dict[str, str]
     server_steps: dict[str, float]
     validation: tuple[int, int]
+    fate: Fate
+    after: int = 0
+    summed: dict[str, list[str]] = {}
+    counted: list[str] = []
+    collapsed: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or "fate" in data:
+            return data
+        fate = "kept" if data["server_steps"] else "oversized"
+        return data | {"fate": fate, "after": data["number"] - 1}
 
 
 class Tuning(Record):
+    """The weights of each trial follow the order of `backbones`."""
+
     trials: list[Trial]
     chosen: str
     exchanges: int
     candidates: int
     left_out: dict[str, str]
+    backbones: list[str] = []
+
+
+class Succession(Record):
+    """Whether a run's model replaced the lab's current one: the validation photos that each got right."""
+
+    replaced: bool
+    photos: int
+    right_before: int
+    right_now: int
 
 
 class Results(Stored):
+    """A simulation's results hold every lab, and a deployed lab's only itself."""
+
+    format: int = 2
     generated: bool
     plan: Plan
     recipe: Recipe
@@ -136,6 +187,8 @@ class Results(Stored):
     unfinished: dict[str, str]
     rounds: list[RoundSummary]
     fusion: Tuning
+    masked: bool = False
+    succession: Succession | None = None
 
     def rounds_missed(self, lab: str) -> int:
         return sum(lab in summary.left_out for summary in self.rounds)
@@ -144,3 +197,34 @@ class Results(Stored):
         """Of the federated backbones under one of the fusions compared, over the labs that have test photos."""
         accuracies = [lab.test.fusions[fusion] for lab in self.labs.values() if lab.test.fusions]
         return fmean(accuracies) if accuracies else None
+
+
+class LabSummary(Traffic):
+    """All that the server knows of a lab. `rounds` counts those whose sum it was in; `noisy` means under a budget."""
+
+    state: LabState
+    fingerprint: str | None
+    present: bool
+    rounds: int
+    local: list[str]
+    noisy: bool
+    finished: bool
+
+
+class ServerResults(Stored):
+    """A server and its last run, of which `round` rounds are done. `run` is 0 before the first."""
+
+    address: str
+    certificate_expires: datetime
+    running: bool
+    waiting: str | None
+    run: int
+    round: int
+    planned_rounds: int
+    complete: bool
+    shared: list[str]
+    labs: dict[str, LabSummary]
+    unfinished: dict[str, str]
+    rounds: list[RoundSummary]
+    final_validation: tuple[int, int]
+    fusion: Tuning | None

@@ -1,15 +1,21 @@
 """A round's change to a tail, as 16-bit integers that can be summed without looking at any one of them.
 
 A lab of weight w sends round(w * levels * change / limit). The server picks `levels` so that the sum over all labs
-fits in 16 bits too, which is what masking will need.
+fits in 16 bits too, since masked sums wrap around.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.config import MemberRecipe, Training
+
+INTEGER: type[np.signedinteger[Any]] = np.int16
+TOP = 2**15 - 1
+OFFSET: type[np.floating[Any]] = np.float16
+"""The type of a change on its way up, the most that a sum of them may reach, and the type of weights coming down."""
 
 MAX_LAB_WEIGHT = 4
 MAX_LABS = 255
@@ -23,12 +29,12 @@ def lab_weight(photos: int) -> int:
 
 
 def levels_for(total_weight: int) -> int:
-    return np.iinfo(np.int16).max // total_weight
+    return TOP // total_weight
 
 
-def limit_for(member: MemberRecipe, training: Training, pace: float) -> float:
-    """About the furthest that Adam can move one weight in a round."""
-    return max(member.learning_rate, training.projection_learning_rate) * pace * training.max_steps
+def reach(member: MemberRecipe, training: Training) -> float:
+    """About the furthest that Adam can move one weight in a round at full pace."""
+    return max(member.learning_rate, training.projection_learning_rate) * training.max_steps
 
 
 def encode(change: Floats, *, limit: float, levels: int, weight: int) -> Integers:
@@ -38,7 +44,7 @@ def encode(change: Floats, *, limit: float, levels: int, weight: int) -> Integer
         raise FloatingPointError("training diverged")
     top = levels * weight
     scaled = change * np.float32(top / max(limit, rms / RMS_SHARE))
-    return np.asarray(np.rint(scaled.clip(-top, top, out=scaled), out=scaled), np.int16)
+    return np.asarray(np.rint(scaled.clip(-top, top, out=scaled), out=scaled), INTEGER)
 
 
 def energy(encoded: Integers, weight: int) -> int:

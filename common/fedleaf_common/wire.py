@@ -19,13 +19,16 @@ def pack(payload: Payload) -> RecordDict:
         elif isinstance(value, dict):
             arrays |= {f"{field}/{key}": Array(item) for key, item in value.items() if isinstance(item, np.ndarray)}
     fields = payload.model_dump_json(exclude={name.partition("/")[0] for name in arrays})
-    return RecordDict({"arrays": ArrayRecord(arrays), "fields": ConfigRecord({"json": fields})})
+    content = RecordDict({"fields": ConfigRecord({"json": fields})})
+    if arrays:  # Even an empty record costs a request of its own.
+        content["arrays"] = ArrayRecord(arrays)
+    return content
 
 
 def unpack(kind: type[P], content: RecordDict) -> P:
     try:
-        fields: dict[str, Any] = json.loads(str(content.config_records["fields"]["json"]))
-        for name, array in content.array_records["arrays"].items():
+        fields = fields_of(content)
+        for name, array in arrays_of(content).items():
             field, _, key = name.partition("/")
             if key:
                 fields.setdefault(field, {})[key] = array.numpy()
@@ -34,6 +37,15 @@ def unpack(kind: type[P], content: RecordDict) -> P:
         return kind.model_validate(fields)
     except (KeyError, TypeError, ValueError, EOFError, AttributeError) as error:
         raise LabError(Failure.MALFORMED) from error
+
+
+def fields_of(content: RecordDict) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(str(content.config_records["fields"]["json"]))
+    return fields
+
+
+def arrays_of(content: RecordDict) -> ArrayRecord:
+    return content.array_records.get("arrays", ArrayRecord())
 
 
 def size_bytes(content: RecordDict) -> int:

@@ -1,37 +1,25 @@
 """One run from the server's side: rounds, delivery, fusion tuning, and the word to finish."""
 
+import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
 
 import numpy as np
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedleaf_common import fusion_choice, messages, schedule, updates
+from fedleaf_common import fusion_choice, messages
 from fedleaf_common.arrays import Integers
-from fedleaf_common.config import Plan, Recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.fusion import Fusion
-from fedleaf_common.messages import Counts, Done, Failure, Profile
-from fedleaf_common.progress import Progress
-from fedleaf_common.results import RoundSummary, Tuning
-from fedleaf_server import fedavg, tuning
-from fedleaf_server.checkpoint import Checkpoint
-from fedleaf_server.exchange import Exchange
-from fedleaf_server.round_sum import RoundSum
+from fedleaf_common.messages import Done, Question, Receipt
+from fedleaf_common.results import Tuning
+from fedleaf_server import rounds, tuning
+from fedleaf_server.exchange import explained
+from fedleaf_server.federation import SUMS_FOLDER, Federation, Job
+from fedleaf_server.sums import Layout, LostError, Query, TooFewError, Total
 
-
-@dataclass(frozen=True)
-class Job:
-    """`folder` holds the checkpoint to go on from, and `nodes` gives each lab's node id."""
-
-    folder: Path
-    plan: Plan
-    recipe: Recipe
-    nodes: Mapping[str, int]
-    progress: Progress
+_COUNT_ATTEMPTS = 3
 
 
 def server_app(job: Job) -> ServerApp:
@@ -39,146 +27,166 @@ def server_app(job: Job) -> ServerApp:
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        _Coordinator(job, grid).run()
+        _run(Federation(job, grid))
 
     return app
 
 
-class _Coordinator:
-    def __init__(self, job: Job, grid: Grid) -> None:
-        self.job, self.progress = job, job.progress
-        self.state = Checkpoint.load(job.folder)
-        self.history = self.state.history
-        self.exchange = Exchange(grid, job.nodes, self.history.traffic)
+def _run(federation: Federation) -> None:
+    history = federation.history
+    federation.begin()
+    _train(federation)
+    undelivered = _deliver(federation)
+    while not history.reviewed:
+        undelivered = _review(federation, undelivered)
+    if history.tuning is None:
+        history.tuning = _tune(federation)
+        federation.save()
+    shutil.rmtree(federation.job.folder / SUMS_FOLDER, ignore_errors=True)
+    history.unfinished = undelivered | _finish(federation, history.tuning)
+    latecomers = set(federation.attendance.present()) - {*history.finished, *history.unfinished}
+    returned = {lab for lab, why in history.unfinished.items() if why == messages.Failure.SILENT.explanation}
+    if latecomers or returned & federation.attendance.present().keys():
+        history.unfinished = _deliver(federation) | _finish(federation, history.tuning)
+    federation.save()
 
-    def run(self) -> None:
-        rounds, labs, done = self.job.plan.rounds, len(self.job.nodes), len(self.history.rounds)
-        with self.progress.bar("Federated rounds", rounds * labs, done * labs) as advance:
-            for number in range(done + 1, rounds + 1):
-                self.history.rounds.append(self.train(number, advance))
-                self.save()
-        if not any(summary.server_steps for summary in self.history.rounds):
-            raise FedleafError("No round's sum passed its check, so nothing was learned. Start a new run.")
-        undelivered = self.deliver()
-        ready = sorted(set(self.history.delivered) - set(self.history.finished))
-        if self.history.tuning is None:
-            self.history.tuning = self.tune(ready)
-            self.save()
-        self.history.unfinished = undelivered | self.finish(ready, self.history.tuning)
-        self.save()
 
-    def save(self) -> None:
-        self.history.traffic = self.exchange.traffic
-        self.state.save(self.job.folder)
+def _train(federation: Federation) -> None:
+    history, total, labs = federation.history, federation.plan.rounds, len(federation.history.labs)
+    with federation.progress.bar("Federated rounds", total * labs, len(history.rounds) * labs) as advance:
+        for number in range(len(history.rounds) + 1, total + 1):
+            rounds.run_round(federation, number, advance)
+    if not any(summary.server_steps for summary in history.rounds):
+        raise FedleafError("No round's sum passed its checks, so nothing was learned. Start a new run.")
 
-    def enrol(self) -> dict[str, str]:
-        """Learn the weight of each lab not yet enrolled. A new run pins the backbones that most labs hold."""
-        profiles: dict[str, Profile] = {}
-        waiting = [lab for lab in self.job.nodes if lab not in self.history.lab_weights]
-        left_out = self.exchange.ask(waiting, messages.Describe(), Profile, profiles.__setitem__)
-        fitting = [p.pins for _, p in sorted(profiles.items()) if list(p.pins) == self.job.recipe.backbones]
-        if fitting and not self.history.pins:
-            votes = Counter(str(pins) for pins in fitting)
-            self.history.pins = max(fitting, key=lambda pins: votes[str(pins)])
-            self.state.offsets = {name: np.zeros(pin.length, np.float32) for name, pin in self.history.pins.items()}
-        for lab, profile in sorted(profiles.items()):
-            if profile.pins == self.history.pins:
-                self.history.lab_weights[lab] = profile.weight
-            else:
-                left_out[lab] = Failure.OTHER_BACKBONE.explanation
-        return left_out
 
-    def train(self, number: int, advance: Callable[[], None]) -> RoundSummary:
-        left_out, weights, recipe = self.enrol(), self.history.lab_weights, self.job.recipe
-        total = RoundSum(self.history.pins, weights)
-        pace = schedule.pace(number, self.job.plan.rounds)
-        request = messages.Train(
-            number=number,
-            pins=self.state.digests,
-            offsets=self.state.for_labs(),
-            limits={member.backbone: updates.limit_for(member, recipe.training, pace) for member in recipe.members},
-            levels=updates.levels_for(sum(weights.values()) or 1),
+def _deliver(federation: Federation) -> dict[str, str]:
+    """Send the final backbones. Returns the reason for each lab that does not hold them."""
+    history = federation.history
+    federation.attendance.gather(set(federation.members()) - set(history.finished))
+    left_out = federation.enrol()
+    alike, offsets = federation.weights()
+    kept = [summary.summed for summary in history.rounds if summary.fate == "kept"]
+    requests = {
+        lab: messages.Deliver(
+            **alike,
+            offsets=own,
+            trained=federation.state.current.trained,
+            contributed=[n for n in history.limits if any(lab in s.get(f"projection/{n}", ()) for s in kept)],
         )
-        left_out |= self.exchange.ask(weights, request, messages.Update, total.add, advance)
-        self.name(left_out, f"round {number}")
-        if not total.weight:
-            raise FedleafError(
-                f"No lab completed round {number}. Fix the cause above, then run the same command again."
-            )
-        right, scored = total.validation.tolist()
-        steps = self.apply(total, request)
-        return RoundSummary(number=number, left_out=left_out, server_steps=steps, validation=(right, scored))
+        for lab, own in offsets.items()
+        if lab not in history.delivered
+    }
 
-    def apply(self, total: RoundSum, request: messages.Train) -> dict[str, float]:
-        """Move each tail by the mean change times its server step, and return the steps."""
-        weight, levels = total.weight, request.levels
-        sums = list(zip(total.changes.items(), total.energies.tolist(), strict=True))
-        if not all(fedavg.plausible(change, energy=e, weight=weight, levels=levels) for (_, change), e in sums):
-            self.progress.note(f"Round {request.number} is discarded: its sum is larger than clipping allows.")
-            return {}
-        steps = {}
-        for (name, change), energy in sums:
-            steps[name] = fedavg.server_step(
-                change, energy=energy, weight=weight, at_most=self.job.plan.max_server_step
-            )
-            mean = fedavg.weighted_mean(change, weight=weight, levels=levels, limit=request.limits[name])
-            self.state.offsets[name] = self.state.offsets[name] + np.float32(steps[name]) * mean
-        self.state.trained[total.trained != 0] = 1
-        return steps
+    def accept(lab: str, receipt: Receipt) -> None:
+        history.delivered.append(lab)
+        history.tuners += [lab] if receipt.tunes else []
 
-    def deliver(self) -> dict[str, str]:
-        """Send the final backbones. Returns the reason for each lab that does not hold them."""
-        left_out = self.enrol()
-        labs = [lab for lab in self.history.lab_weights if lab not in self.history.delivered]
-        request = messages.Deliver(pins=self.state.digests, offsets=self.state.for_labs(), trained=self.state.trained)
-        left_out |= self.exchange.ask(labs, request, Done, lambda lab, _: self.history.delivered.append(lab))
-        self.name(left_out, "the final backbones")
-        return left_out
+    left_out |= explained(federation.exchange.ask(requests, Receipt, accept))
+    federation.name(left_out, "the final backbones")
+    federation.save()
+    return left_out
 
-    def tune(self, labs: Iterable[str]) -> Tuning:
-        backbones, batches = self.job.recipe.backbones, []
-        left_out: dict[str, str] = {}
 
-        def summed(request: messages.Request, *shape: int) -> Integers:
-            total = np.zeros(shape, np.int64)
+def _review(federation: Federation, undelivered: dict[str, str]) -> dict[str, str]:
+    """Check the last round's result as each earlier one was checked. If it collapsed, deliver the last good one."""
+    history, after = federation.history, federation.history.after
+    labs = [lab for lab in history.delivered if history.shared_by(lab)]
+    total = _count(federation, dict.fromkeys(labs, messages.Review(after=after)), rounds.VALIDATION, {})
+    if total and rounds.collapsed(federation, total) and history.after != after:
+        history.delivered, history.tuners = [], []
+        federation.save()
+        undelivered = _deliver(federation)
+    else:
+        history.reviewed, federation.state.good = True, None
+        history.final_score = rounds.score_of(total) if total else (0, 0)
+        federation.save()
+    return undelivered
 
-            def add(lab: str, reply: Counts) -> None:
-                messages.expect(reply.counts, np.int64, *shape)
-                np.add(total, reply.counts, out=total)
 
-            left_out.update(self.exchange.ask([lab for lab in labs if lab not in left_out], request, Counts, add))
-            advance()
+def _count(
+    federation: Federation, questions: Mapping[str, Question], layout: Layout, left_out: dict[str, str]
+) -> Total | None:
+    """A sum of counts over the labs that give them. The run goes on without it, so absent labs get little time."""
+    for _ in range(_COUNT_ATTEMPTS):
+        asked = {lab: question for lab, question in sorted(questions.items()) if lab not in left_out}
+        if not asked:
+            break
+        query = Query(next(iter(asked.values())).label, asked, layout)
+        federation.attendance.gather(set(asked))
+        try:
+            total = federation.summer.sum(query)
+            left_out |= total.left_out
             return total
+        except LostError as error:
+            left_out |= error.left_out
+            break
+        except TooFewError as error:
+            reasons = error.left_out
+            if not reasons:
+                break
+    else:
+        left_out |= reasons
+    return None
 
-        def score(candidates: list[Fusion]) -> Integers:
-            batches.append(len(candidates))
-            request = messages.ScoreFusions(candidates=tuple(candidates))
-            return summed(request, len(candidates), len(fusion_choice.COUNT_COLUMNS))
 
-        def score_over_same_labs(candidates: list[Fusion]) -> Integers | None:
-            before = len(left_out)
-            counts = score(candidates)
-            return counts if len(left_out) == before else None
+def _tune(federation: Federation) -> Tuning:
+    """Over the labs that have the most common list of members. The others choose a fusion by themselves."""
+    history, batches = federation.history, []
+    members = {lab: tuple(history.labs[lab].profile.pins) for lab in sorted(history.tuners or history.delivered)}
+    backbones = Counter(members.values()).most_common(1)[0][0] if members else tuple(history.limits)
+    labs = [lab for lab in history.tuners if members[lab] == backbones]
+    left_out: dict[str, str] = {}
+    counted: list[list[str]] = []
 
-        with self.progress.bar("Tuning the fusion", tuning.MAX_EXCHANGES) as advance:
-            sums = summed(messages.ScoreMembers(), len(backbones), fusion_choice.MEMBER_COLUMNS)
-            fixed = fusion_choice.fixed_candidates(backbones, sums)
-            trials = fusion_choice.trials_of(fixed, score(list(fixed.values())))
-            if tuning.worth_tuning(trials):
-                trials += tuning.tune_weights(trials, score_over_same_labs, self.job.plan.seed)
-        self.name(left_out, "fusion tuning")
-        chosen = fusion_choice.choose(trials).name
-        return Tuning(
-            trials=trials, chosen=chosen, exchanges=1 + len(batches), candidates=sum(batches), left_out=left_out
-        )
+    def summed(question: Question, *shape: int) -> Integers:
+        asked = counted[0] if counted else labs
+        total = _count(federation, dict.fromkeys(asked, question), {"counts": (np.int64, shape)}, left_out)
+        advance()
+        usable = total is not None and bool(total.counted) and total.arrays["counts"].min() >= 0
+        counted.append(total.counted if total and usable else [])
+        return total.arrays["counts"] if total and usable else np.zeros(shape, np.int64)
 
-    def finish(self, labs: list[str], tuned: Tuning) -> dict[str, str]:
-        request = messages.Finish(fusions={trial.name: trial.fusion for trial in tuned.trials}, chosen=tuned.chosen)
-        with self.progress.bar("Testing and exporting", len(labs)) as advance:
-            left_out = self.exchange.ask(labs, request, Done, lambda lab, _: self.history.finished.append(lab), advance)
-        self.name(left_out, "the export")
-        return left_out
+    def score(candidates: list[Fusion]) -> Integers:
+        batches.append(len(candidates))
+        question = messages.ScoreFusions(number=len(batches), candidates=tuple(candidates))
+        return summed(question, len(candidates), len(fusion_choice.COUNT_COLUMNS))
 
-    def name(self, left_out: Mapping[str, str], stage: str) -> None:
-        for lab, reason in left_out.items():
-            self.progress.note(f"Lab {lab} is left out of {stage}: {reason}.")
+    def score_over_same_labs(candidates: list[Fusion]) -> Integers | None:
+        counts = score(candidates)
+        return counts if counted[-1] == counted[-2] else None
+
+    with federation.progress.bar("Tuning the fusion", tuning.MAX_EXCHANGES) as advance:
+        sums = summed(messages.ScoreMembers(), len(backbones), fusion_choice.MEMBER_COLUMNS)
+        fixed = fusion_choice.fixed_candidates(backbones, sums)
+        trials = fusion_choice.trials_of(fixed, score(list(fixed.values())))
+        if tuning.worth_tuning(trials):
+            trials += tuning.tune_weights(trials, score_over_same_labs, federation.plan.seed)
+    federation.name(left_out, "fusion tuning")
+    return Tuning(
+        trials=trials,
+        chosen=fusion_choice.choose(trials).name,
+        exchanges=1 + len(batches),
+        candidates=sum(batches),
+        left_out=left_out,
+        backbones=list(backbones),
+    )
+
+
+def _finish(federation: Federation, tuned: Tuning) -> dict[str, str]:
+    history = federation.history
+    requests = {
+        lab: messages.Finish(tuning=tuned, rounds=history.rounds, traffic=history.traffic[lab])
+        for lab in federation.members()
+        if lab in history.delivered and lab not in history.finished
+    }
+
+    def accept(lab: str, _: Done) -> None:
+        history.finished.append(lab)
+        federation.save()
+        advance()
+
+    with federation.progress.bar("Testing and exporting", len(requests)) as advance:
+        left_out = explained(federation.exchange.ask(requests, Done, accept))
+    federation.name(left_out, "the export")
+    return left_out

@@ -1,43 +1,53 @@
 """Asking labs over a Flower Grid. A lab that fails is named and left out; the others' answers still count."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedleaf_common import wire
-from fedleaf_common.messages import Failure, LabError, Reply, Request, Train
+from fedleaf_common.messages import Failure, LabError, Reply, Request
 from fedleaf_common.results import Traffic
+from fedleaf_server.attendance import Attendance
 
 R = TypeVar("R", bound=Reply)
+Failures = dict[str, Failure]
+
+_BRIEF_S = 150
 
 
 class Exchange:
-    def __init__(self, grid: Grid, nodes: Mapping[str, int], traffic: Mapping[str, Traffic]) -> None:
-        """`nodes` gives each lab's node id, and `traffic` what was sent before a restart."""
-        self._grid, self._nodes = grid, nodes
-        self._labs = {node: lab for lab, node in nodes.items()}
-        self.traffic = {lab: traffic.get(lab, Traffic()) for lab in nodes}
+    def __init__(self, grid: Grid, attendance: Attendance, traffic: dict[str, Traffic]) -> None:
+        """`traffic` holds what was sent before a restart, and is kept up to date."""
+        self._grid, self._attendance, self._traffic = grid, attendance, traffic
+        self._round: tuple[Counter[str], Counter[str]] | None = None
 
     def ask(
         self,
-        labs: Iterable[str],
-        request: Request,
+        requests: Mapping[str, Request],
         kind: type[R],
         accept: Callable[[str, R], None],
-        advance: Callable[[], None] = lambda: None,
-    ) -> dict[str, str]:
-        """Hand each reply to `accept`, which may raise LabError. Returns the reason for each lab left out."""
-        content = wire.pack(request)
-        failures = dict.fromkeys(labs, Failure.SILENT)
-        messages = [Message(content, self._nodes[lab], request.message_type) for lab in failures]
-        for reply in self._grid.send_and_receive(messages):
-            lab = self._labs.get(reply.metadata.src_node_id)
-            if lab is None or lab not in failures:
+        *,
+        brief: bool = False,
+    ) -> Failures:
+        """Hand each reply to `accept`, which may raise LabError. A `brief` request gets less time."""
+        nodes, timeout = self._attendance.present(), self._attendance.deadline
+        failures = dict.fromkeys(requests, Failure.SILENT)
+        labs = {nodes[lab]: lab for lab in requests if lab in nodes}
+        distinct = {id(request): request for request in requests.values()}
+        contents = {key: wire.pack(request) for key, request in distinct.items()}
+        sent = {n: Message(contents[id(requests[lab])], n, requests[lab].message_type) for n, lab in labs.items()}
+        if brief and timeout:
+            timeout = min(timeout, _BRIEF_S)
+        for reply in self._grid.send_and_receive(list(sent.values()), timeout=timeout):
+            lab = labs.pop(reply.metadata.src_node_id, None)
+            if lab is None:
                 continue
-            sent = wire.size_bytes(reply.content) if reply.has_content() else 0
-            self._count(lab, up=sent, down=wire.size_bytes(content), is_round=isinstance(request, Train))
+            up = wire.size_bytes(reply.content) if reply.has_content() else 0
+            self._count(lab, up=up, down=wire.size_bytes(sent[nodes[lab]].content))
             try:
                 if reply.has_error():
                     raise LabError(next((f for f in Failure if f == reply.error.code), Failure.INTERNAL))
@@ -45,14 +55,30 @@ class Exchange:
                 del failures[lab]
             except LabError as error:
                 failures[lab] = error.failure
-            advance()
-        return {lab: failure.explanation for lab, failure in failures.items()}
+        return failures
 
-    def _count(self, lab: str, *, up: int, down: int, is_round: bool) -> None:
-        before = self.traffic[lab]
-        self.traffic[lab] = Traffic(
-            upload_bytes_per_round=max(before.upload_bytes_per_round, up * is_round),
-            download_bytes_per_round=max(before.download_bytes_per_round, down * is_round),
+    @contextmanager
+    def one_round(self) -> Iterator[None]:
+        """Count everything exchanged in the block as the traffic of one round."""
+        self._round = Counter(), Counter()
+        try:
+            yield
+        finally:
+            self._round = None
+
+    def _count(self, lab: str, *, up: int, down: int) -> None:
+        ups, downs = self._round or (Counter(), Counter())
+        if self._round:
+            ups[lab] += up
+            downs[lab] += down
+        before = self._traffic.get(lab, Traffic())
+        self._traffic[lab] = Traffic(
+            upload_bytes_per_round=max(before.upload_bytes_per_round, ups[lab]),
+            download_bytes_per_round=max(before.download_bytes_per_round, downs[lab]),
             upload_bytes=before.upload_bytes + up,
             download_bytes=before.download_bytes + down,
         )
+
+
+def explained(failures: Failures) -> dict[str, str]:
+    return {lab: failure.explanation for lab, failure in failures.items()}

@@ -5,34 +5,21 @@ from collections.abc import Iterable, Iterator
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid
 
-from fedleaf_common.flower_internals import Run, act_as_server, set_message_id
+from fedleaf_common.flower_internals import OwnGrid, set_message_id
 
 _RUN_ID = 1
 
 
-class InProcessGrid(Grid):
+class InProcessGrid(OwnGrid):
     """A node works when its reply is pulled, so only one lab's update is in memory at a time."""
 
     def __init__(self, app: ClientApp, node_ids: Iterable[int]) -> None:
-        self._app, self._run = app, act_as_server(_RUN_ID)
+        super().__init__(_RUN_ID, _RUN_ID)
+        self._app = app
         self._contexts = {node: Context(_RUN_ID, node, {}, RecordDict(), {}) for node in node_ids}
         self._waiting: dict[str, Message] = {}
         self._ids = map(str, itertools.count())
-        self.server_context = Context(_RUN_ID, 0, {}, RecordDict(), {})
-
-    def set_run(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def create_message(
-        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
         return list(self._contexts)

@@ -8,22 +8,28 @@ from fedleaf_client.app import client_app
 from fedleaf_client.conclusion import MODEL_FILE, OUTCOME_FILE
 from fedleaf_client.lab import Lab
 from fedleaf_client.photos.collection import Collection
+from fedleaf_client.photos.listing import fingerprint
+from fedleaf_client.protection import masker_for, releases_for
 from fedleaf_client.training.export import Exporter
 from fedleaf_client.training.learner import Learner
 from fedleaf_client.training.workshop import Workshop
-from fedleaf_common import files
+from fedleaf_common import files, identity
 from fedleaf_common.config import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.reports.page import render
 from fedleaf_common.results import LabOutcome, LabResult, Results
-from fedleaf_server.checkpoint import Checkpoint
-from fedleaf_server.coordinator import Job, server_app
+from fedleaf_common.secure_sum.terms import MIN_LABS
+from fedleaf_server.attendance import Everyone
+from fedleaf_server.checkpoint import Checkpoint, read_history
+from fedleaf_server.coordinator import server_app
+from fedleaf_server.federation import Job
 from fedleaf_simulations import sites
 from fedleaf_simulations.grid import InProcessGrid
-from fedleaf_simulations.run_folder import Manifest, RunFolder, fingerprint
+from fedleaf_simulations.run_folder import Manifest, RunFolder
 
 _FIRST_NODE_ID = 101
+_RUN_ID = "simulation"
 
 
 def simulate(
@@ -41,7 +47,7 @@ def simulate(
     if start_from and start_from.resolve() == out.resolve():
         raise FedleafError("--from and --out name the same folder. Give the new season its own --out.")
     earlier = RunFolder(start_from).as_earlier() if start_from else None
-    labs, trained = sites.read_labs(photos, settings.labs_per_site, earlier.trained if earlier else set(), progress)
+    labs, trained = sites.read_labs(photos, settings, earlier.trained if earlier else set(), progress)
     recipe = sites.shared_recipe(labs, settings, earlier.recipe if earlier else None)
     for line in sites.overview(labs):
         progress.note(line)
@@ -60,8 +66,8 @@ def simulate(
         generated=generated,
     )
     with folder.claim(manifest, labs, trained, earlier.start if earlier else Checkpoint()):
-        _federate(labs, workshop, folder, progress, generated=generated)
-        results = _collect(manifest, labs, folder)
+        _federate(labs, workshop, folder, progress, generated=generated, masked=settings.masking)
+        results = _collect(manifest, labs, folder, masked=settings.masking)
         files.save(folder.results, results)
         files.write_atomically(folder.report, render(results).encode())
         if not results.unfinished:
@@ -73,13 +79,21 @@ def simulate(
 
 
 def _federate(
-    collections: Sequence[Collection], workshop: Workshop, folder: RunFolder, progress: Progress, *, generated: bool
+    collections: Sequence[Collection],
+    workshop: Workshop,
+    folder: RunFolder,
+    progress: Progress,
+    *,
+    generated: bool,
+    masked: bool,
 ) -> None:
-    history, exporter = Checkpoint.load(folder.server).history, Exporter(workshop)
-    labs = {
-        node: Lab(Learner(collection, workshop), folder.home(collection.name), exporter, progress, generated)
-        for node, collection in enumerate(collections, _FIRST_NODE_ID)
-    }
+    history, exporter = read_history(folder.server), Exporter(workshop)
+    min_labs, labs = min(MIN_LABS, len(collections)), {}
+    for node, collection in enumerate(collections, _FIRST_NODE_ID):
+        learner, home = Learner(collection, workshop), folder.home(collection.name)
+        masker = masker_for(learner, _RUN_ID, home=home, min_labs=min_labs, accept=dict) if masked else None
+        privacy = releases_for(learner, _RUN_ID, home=home, folder=home)
+        labs[node] = Lab(learner, home, exporter, progress, generated, masker, privacy)
     resumed = f", resuming after round {len(history.rounds)}" if history.rounds else ""
     progress.note(f"Training on {workshop.hardware}{resumed}")
     waiting = [lab for lab in labs.values() if not (lab.home / OUTCOME_FILE).exists()]
@@ -87,13 +101,14 @@ def _federate(
     with progress.bar("Caching trunk output", len(views)) as advance:
         workshop.prepare(views, advance)
     grid = InProcessGrid(client_app(lambda context: labs[context.node_id]), labs)
-    job = Job(folder.server, workshop.plan, workshop.recipe, {lab.name: node for node, lab in labs.items()}, progress)
-    server_app(job)(grid, grid.server_context)
+    keys = {lab.name: identity.public_pem(lab.masker.key) for lab in labs.values() if lab.masker}
+    everyone = Everyone({lab.name: node for node, lab in labs.items()}, keys)
+    server_app(Job(folder.server, workshop.plan, everyone, masked, progress))(grid, grid.server_context)
 
 
-def _collect(manifest: Manifest, labs: Sequence[Collection], folder: RunFolder) -> Results:
+def _collect(manifest: Manifest, labs: Sequence[Collection], folder: RunFolder, *, masked: bool) -> Results:
     """Only a simulation can do this: it reads each lab's outcome from that lab's own folder."""
-    history, partners = Checkpoint.load(folder.server).history, sites.partners(labs)
+    history, partners = read_history(folder.server), sites.partners(labs)
     assert history.tuning is not None
     return Results(
         generated=manifest.generated,
@@ -111,4 +126,5 @@ def _collect(manifest: Manifest, labs: Sequence[Collection], folder: RunFolder) 
         unfinished=history.unfinished,
         rounds=history.rounds,
         fusion=history.tuning,
+        masked=masked,
     )

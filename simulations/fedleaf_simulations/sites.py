@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence, Set
+from dataclasses import replace
 from pathlib import Path
 
 from fedleaf_client.photos import split
@@ -14,26 +15,18 @@ from fedleaf_common.updates import MAX_LABS
 
 
 def read_labs(
-    sites: Sequence[Path], labs_per_site: int, trained_before: Set[str], progress: Progress
+    sites: Sequence[Path], settings: Settings, trained_before: Set[str], progress: Progress
 ) -> tuple[list[Collection], set[str]]:
-    """The labs in name order with their photos split, and the digests of all photos that the backbones will have seen.
-
-    No lab validates or tests on a file that any lab trains on, in this run or in one that it continues.
-    """
+    """The labs in name order with their photos split, and the digests of all that the backbones will have seen."""
+    labs_per_site = settings.labs_per_site
+    if settings.masking and len(sites) * labs_per_site < 2:
+        raise FedleafError("One lab has nobody to mask its values with. Add a lab, or leave out --masking.")
     if len(sites) * labs_per_site > MAX_LABS:
         raise FedleafError(f"A run takes at most {MAX_LABS} labs. Give fewer folders, or lower --labs-per-site.")
     _require_distinct_names(sites)
     labs = [lab for site in sites for lab in split.deal(split.split(read_collection(site, progress)), labs_per_site)]
-    known = {photo.digest for lab in labs for photo in lab.on("train")} | set(trained_before)
-    labs = [split.retire(lab, known) for lab in sorted(labs, key=lambda lab: lab.name)]
-    trained = known | _spent(labs)
-    labs = [split.keep_out(lab, "test", trained, "also trained on") for lab in labs]
-    used = trained | {photo.digest for lab in labs for photo in lab.on("test")}
-    labs = [
-        lab if split.spends_validation(lab) else split.keep_out(lab, "validation", used, "also trained or tested on")
-        for lab in labs
-    ]
-    return labs, trained | _spent(labs)
+    labs = [replace(lab, keeps_validation=settings.epsilon is not None) for lab in labs]
+    return split.separate(sorted(labs, key=lambda lab: lab.name), trained_before)
 
 
 def shared_recipe(labs: Sequence[Collection], settings: Settings, earlier: Recipe | None) -> Recipe:
@@ -72,10 +65,6 @@ def overview(labs: Sequence[Collection]) -> list[str]:
             f'Labs without a crop count as one: {", ".join(guessed)}. If they differ, put crop = "..." in lab.toml.'
         ]
     return lines
-
-
-def _spent(labs: Sequence[Collection]) -> set[str]:
-    return {photo.digest for lab in labs if split.spends_validation(lab) for photo in lab.on("validation")}
 
 
 def _require_distinct_names(sites: Sequence[Path]) -> None:

@@ -22,7 +22,7 @@ def exporting(tmp_path_factory):
     lab = read_collection(make_lab(root / "lab", CLASSES[:3], train=3, test=2), Progress())
     workshop = Workshop(load_recipe(small_recipe(root / "r.toml", MOBILENET, RESNET)), Settings(), root / "cache")
     learner, exporter = Learner(lab, workshop), export.Exporter(workshop)
-    offsets, _ = learner.train({n: np.zeros(b.pin.length, np.float32) for n, b in workshop.backbones.items()}, 1)
+    offsets, _ = learner.train({n: np.zeros(b.pin.length, np.float32) for n, b in workshop.backbones.items()}, 1, {})
 
     def write(path, fusion):
         metadata = Metadata(
@@ -34,9 +34,9 @@ def exporting(tmp_path_factory):
             fusion=fusion,
             generated=True,
         )
-        exporter.export(path, offsets, learner.anchors, metadata, lab.on("train")[:3])
+        exporter.export(path, offsets, dict.fromkeys(offsets, learner.anchors), metadata, lab.on("train")[:3])
 
-    return write, lab.on("test"), softmax(learner.logits(offsets, lab.on("test"), exact=True), axis=-1)
+    return write, lab.on("test"), softmax(learner.logits(offsets, {}, lab.on("test"), exact=True), axis=-1)
 
 
 @pytest.mark.parametrize(

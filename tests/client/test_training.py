@@ -71,7 +71,9 @@ def one_round(lab, cache, cache_gb=1, **training):
     workshop = Workshop(Recipe(members=MEMBERS, training=Training(**training)), Settings(cache_gb=cache_gb), cache)
     learner = Learner(lab, workshop)
     workshop.prepare(workshop.uncached(learner.views_needed()), lambda: None)
-    return learner.train({MOBILENET: np.zeros(workshop.backbones[MOBILENET].pin.length, np.float32)}, 1)[0][MOBILENET]
+    return learner.train({MOBILENET: np.zeros(workshop.backbones[MOBILENET].pin.length, np.float32)}, 1, {})[0][
+        MOBILENET
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,114 +1,119 @@
-"""The real ServerApp and ClientApp around scripted labs, whose one tail has four weights."""
-
-from types import SimpleNamespace
+"""Rounds, their checks, and the return to good weights."""
 
 import numpy as np
 import pytest
 
-from fedleaf_client import app
-from fedleaf_common import fusion_choice, messages, names, updates
-from fedleaf_common.config import MemberRecipe, Plan, Recipe
+from fedleaf_common import names
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.progress import Progress
-from fedleaf_server.checkpoint import Checkpoint
-from fedleaf_server.coordinator import Job, server_app
-from fedleaf_simulations.grid import InProcessGrid
-
-PIN = messages.Pin(pretrained_sha256="0" * 64, tail_stages=1, size=64, shapes={"w": (2, 2)})
-CHANGE = np.array([1e-3, 0, -1e-3, 0], np.float32)
+from fedleaf_server import guard
+from scripted import CHANGE, PIN, Scripted, labs_named
 
 
-def honest(lab, request):
-    change = updates.encode(CHANGE, limit=request.limits["net"], levels=request.levels, weight=1)
-    return messages.Update(
-        pins={"net": PIN.digest},
-        changes={"net": change},
-        energies=np.array([updates.energy(change, 1)]),
-        trained=names.sketch([lab.name]),
-        validation=np.array([1, 2]),
-    )
+def in_round(number, **changed):
+    return lambda request, arrays: arrays | changed if request.number == number else arrays
 
 
-def altered(**fields):
-    return lambda lab, request: honest(lab, request).model_copy(update=fields)
+def crashing(request, arrays):
+    if request.number == 1:
+        raise OSError("/home/someone/secret.jpg")
+    return arrays
 
 
-def crashing(lab, request):
-    raise OSError("/home/someone/secret.jpg")
-
-
-@pytest.fixture
-def coordinate(tmp_path, monkeypatch):
-    answers = {
-        messages.Describe: lambda lab, _: messages.Profile(weight=1, pins={"net": lab.pin}),
-        messages.Train: lambda lab, request: (lab.first_round if request.number == 1 else honest)(lab, request),
-        messages.Deliver: lambda *_: messages.Done(),
-        messages.ScoreMembers: lambda *_: messages.Counts(counts=np.zeros((1, fusion_choice.MEMBER_COLUMNS), int)),
-        messages.ScoreFusions: lambda _, request: messages.Counts(counts=np.zeros((len(request.candidates), 6), int)),
-        messages.Finish: lambda *_: messages.Done(),
-    }
-    monkeypatch.setattr(app, "_ANSWERS", answers)
-
-    def run(first_round=honest, pin=PIN, others=2, rounds=2):
-        labs = {11: SimpleNamespace(name="odd", first_round=first_round, pin=pin, progress=Progress())}
-        labs |= {12 + i: SimpleNamespace(name=f"lab{i}", first_round=honest, pin=PIN) for i in range(others)}
-        Checkpoint().save(tmp_path)
-        grid = InProcessGrid(app.client_app(lambda context: labs[context.node_id]), labs)
-        recipe, nodes = Recipe(members=[MemberRecipe(backbone="net")]), {lab.name: node for node, lab in labs.items()}
-        server_app(Job(tmp_path, Plan(rounds=rounds), recipe, nodes, Progress()))(grid, grid.server_context)
-        return Checkpoint.load(tmp_path)
-
-    return run
-
-
-def test_two_rounds_move_the_tail_twice(coordinate):
-    state = coordinate()
-    assert state.offsets["net"] == pytest.approx(2 * CHANGE, abs=1e-5)
+@pytest.mark.parametrize("masked", [False, True])
+def test_two_rounds_move_the_tail_twice(tmp_path, masked):
+    state = Scripted(tmp_path, labs_named("abc"), masked=masked).coordinate()
+    assert state.current.offsets["net"] == pytest.approx(2 * CHANGE, abs=1e-5)
     assert state.history.rounds[1].validation == (3, 6)
-    assert state.history.finished == ["lab0", "lab1", "odd"]
+    assert state.history.finished == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize(
-    ("first_round", "reason"),
+    ("alter", "reason"),
     [
         (crashing, "could not read or write"),
-        (altered(pins={"net": "other"}), "not the ones this run pinned"),
-        (altered(changes={"other": np.zeros(4, np.int16)}), "wrong names, shapes or types"),
-        (altered(changes={"net": np.zeros(5, np.int16)}), "wrong names, shapes or types"),
-        (altered(changes={"net": np.full(4, np.nan)}), "wrong names, shapes or types"),
-        (altered(validation=np.zeros(3, int)), "wrong names, shapes or types"),
-        (lambda *_: messages.Done(), "wrong names, shapes or types"),
+        (in_round(1, other=np.zeros(2, np.int16)), "wrong names, shapes or types"),
+        (in_round(1, **{"tail/net": np.zeros(5, np.int16)}), "wrong names, shapes or types"),
+        (in_round(1, **{"tail/net": np.full(2, np.nan)}), "wrong names, shapes or types"),
+        (in_round(1, validation=np.zeros(3, int)), "wrong names, shapes or types"),
     ],
 )
-def test_a_failing_lab_is_named_and_left_out_of_that_round_only(coordinate, capsys, first_round, reason):
-    state = coordinate(first_round)
+def test_a_failing_lab_is_named_and_left_out_of_that_round_only(tmp_path, capsys, alter, reason):
+    state = Scripted(tmp_path, labs_named("ab") | labs_named("x", alter=alter)).coordinate()
     first, second = state.history.rounds
-    assert list(first.left_out) == ["odd"]
-    assert reason in first.left_out["odd"]
-    assert "Lab odd is left out of round 1" in capsys.readouterr().err
+    assert list(first.left_out) == ["x"]
+    assert reason in first.left_out["x"]
+    assert "Lab x is left out of round 1" in capsys.readouterr().err
     assert not second.left_out
-    assert state.offsets["net"] == pytest.approx(2 * CHANGE, abs=1e-5)
+    assert state.current.offsets["net"] == pytest.approx(2 * CHANGE, abs=1e-5)
     assert "secret" not in state.history.model_dump_json()
 
 
-def test_classes_of_a_lab_that_was_never_summed_do_not_count_as_trained(coordinate):
-    trained = coordinate(crashing, rounds=1).trained
-    assert names.in_sketch("lab0", trained)
-    assert not names.in_sketch("odd", trained)
+def test_classes_of_a_lab_that_was_never_summed_do_not_count_as_trained(tmp_path):
+    labs = labs_named("ab") | labs_named("x", alter=crashing)
+    trained = Scripted(tmp_path, labs).coordinate(rounds=1).current.trained
+    assert names.in_sketch("a", trained)
+    assert not names.in_sketch("x", trained)
+    assert (labs["a"].delivered.contributed, labs["x"].delivered.contributed) == (("net",), ())
 
 
-def test_an_oversized_sum_discards_the_round(coordinate):
-    state = coordinate(altered(changes={"net": np.full(4, 20_000, np.int16)}))
-    assert [bool(summary.server_steps) for summary in state.history.rounds] == [False, True]
-    assert state.offsets["net"] == pytest.approx(CHANGE, abs=1e-5)
+@pytest.mark.parametrize("masked", [False, True])
+def test_an_oversized_sum_discards_the_round(tmp_path, masked):
+    labs = labs_named("ab") | labs_named("x", alter=in_round(1, **{"tail/net": np.full(2, 20_000, np.int16)}))
+    state = Scripted(tmp_path, labs, masked=masked).coordinate()
+    assert [summary.fate for summary in state.history.rounds] == ["oversized", "kept"]
+    assert state.current.offsets["net"] == pytest.approx(CHANGE, abs=1e-5)
 
 
-def test_the_trunk_that_most_labs_hold_is_pinned(coordinate):
-    history = coordinate(pin=PIN.model_copy(update={"pretrained_sha256": "1" * 64})).history
+@pytest.mark.parametrize(
+    ("poisoned", "fates"),
+    [(2, ["kept", "undone", "undone", "kept"]), (4, ["kept", "kept", "kept", "undone"])],
+    ids=["a middle round", "the last round"],
+)
+def test_a_collapse_returns_to_the_last_good_round(tmp_path, poisoned, fates):
+    def score(offsets):
+        return (5, 40) if offsets and offsets["net"][1] else (36, 40)
+
+    poison = {"tail/net": np.array([0, 2000], np.int16), "energy/tail/net": np.array([2000**2])}
+    labs = labs_named("ab", score=score) | labs_named("x", score=score, alter=in_round(poisoned, **poison))
+    state = Scripted(tmp_path, labs, masked=True).coordinate(rounds=4)
+    assert [summary.fate for summary in state.history.rounds] == fates
+    assert labs["a"].delivered.offsets["net"] == pytest.approx(fates.count("kept") * CHANGE, abs=2e-5)
+    assert state.history.final_score == (108, 120)
+
+
+@pytest.mark.parametrize(
+    ("score", "best", "noise", "health"),
+    [
+        ((50, 100), (90, 100), 0, "collapsed"),
+        ((80, 100), (90, 100), 0, "doubtful"),
+        ((88, 100), (90, 100), 0, "good"),
+        ((5, 10), (9, 10), 0, "doubtful"),
+        ((50, 100), (90, 100), 30**2, "doubtful"),
+        ((-(10**9), 100), (90, 100), 0, "doubtful"),
+        ((90, 100), (10**5, 100), 0, "good"),
+    ],
+)
+def test_only_a_fall_that_luck_and_noise_cannot_explain_is_a_collapse(score, best, noise, health):
+    assert guard.judge(score, [(10, 100), best], noise) == health
+
+
+def test_a_backbone_that_too_few_labs_hold_alike_stays_local(tmp_path, capsys):
+    other = PIN.model_copy(update={"pretrained_sha256": "1" * 64})
+    labs = labs_named("ab", pins={"net": PIN, "rare": PIN}) | labs_named("c") | labs_named("x", pins={"net": other})
+    history = Scripted(tmp_path, labs, masked=True).coordinate().history
     assert history.pins == {"net": PIN}
-    assert list(history.unfinished) == ["odd"]
+    assert history.rounds[0].summed == {"tail/net": ["a", "b", "c"], "projection/net": ["a", "b", "c"]}
+    assert (labs["x"].trained, labs["x"].delivered.offsets) == ([], {})
+    assert history.finished == ["a", "b", "c", "x"]
+    assert "rare stays local" in capsys.readouterr().err
 
 
-def test_a_round_that_no_lab_completes_stops_the_run(coordinate):
-    with pytest.raises(FedleafError, match="No lab completed round 1"):
-        coordinate(crashing, others=0)
+def test_a_tail_that_only_two_labs_train_is_never_summed(tmp_path):
+    state = Scripted(tmp_path, labs_named("ab") | labs_named("p", parts=("projection",)), masked=True).coordinate()
+    assert state.history.rounds[0].summed == {"projection/net": ["a", "b", "p"]}
+    assert state.current.offsets["net"] == pytest.approx([0, 0, -2e-3, 0], abs=1e-5)
+
+
+def test_a_round_that_no_lab_completes_is_not_counted(tmp_path):
+    with pytest.raises(FedleafError, match="Too few labs completed round 1"):
+        Scripted(tmp_path, labs_named("x", alter=crashing)).coordinate()

@@ -12,13 +12,13 @@ def summed(changes, weights, limit=100, levels=100):
         updates.encode(np.array(change, np.float32), limit=limit, levels=levels, weight=weight)
         for change, weight in zip(changes, weights, strict=True)
     ]
-    return np.sum(encoded, 0, np.int16), sum(map(updates.energy, encoded, weights))
+    return fedavg.Summed(np.sum(encoded, 0, np.int16), sum(map(updates.energy, encoded, weights)), sum(weights))
 
 
 def test_the_mean_is_weighted():
-    total, _ = summed([[1, 2, -6], [4, 8, 0]], weights=[1, 2])
-    assert total.tolist() == [9, 18, -6]
-    assert fedavg.weighted_mean(total, weight=3, levels=100, limit=100).tolist() == pytest.approx([3, 6, -2])
+    total = summed([[1, 2, -6], [4, 8, 0]], weights=[1, 2])
+    assert total.change.tolist() == [9, 18, -6]
+    assert fedavg.weighted_mean(total, levels=100, limit=100).tolist() == pytest.approx([3, 6, -2])
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,8 @@ def test_the_mean_is_weighted():
     ids=["one lab", "labs that agree", "four unrelated labs", "a hundred unrelated labs", "no change"],
 )
 def test_server_step(changes, step):
-    total, energy = summed(changes, [1] * len(changes))
-    assert fedavg.server_step(total, energy=energy, weight=len(changes), at_most=4) == pytest.approx(step)
+    total = summed(changes, [1] * len(changes))
+    assert fedavg.server_step([total], at_most=4) == pytest.approx(step)
 
 
 def test_a_lab_clips_single_weights_and_the_whole_change():
@@ -51,11 +51,16 @@ def test_honest_sums_never_overflow_and_pass_the_check(weights, scale):
     changes = np.random.default_rng(0).normal(size=(len(weights), 40)) * scale
     changes[:, 0] = 1e3 * scale
     levels = updates.levels_for(sum(weights))
-    total, energy = summed(changes, weights, limit=1, levels=levels)
-    assert total[0] > 0
-    assert fedavg.plausible(total, energy=energy, weight=sum(weights), levels=levels)
+    total = summed(changes, weights, limit=1, levels=levels)
+    assert total.change[0] > 0
+    assert fedavg.plausible([total], levels=levels, size=40)
 
 
 @pytest.mark.parametrize(("total", "energy"), [([90] * 4, 32400), ([20] * 4, 10), ([101] + [0] * 99, 10201)])
 def test_sums_that_clipping_cannot_give_fail_the_check(total, energy):
-    assert not fedavg.plausible(np.array(total, np.int16), energy=energy, weight=1, levels=100)
+    assert not fedavg.plausible([fedavg.Summed(np.array(total, np.int16), energy, 1)], levels=100, size=len(total))
+
+
+def test_a_part_may_hold_all_of_a_backbones_change():
+    part = fedavg.Summed(np.full(4, 90, np.int16), 32400, 1)
+    assert fedavg.plausible([part], levels=100, size=100)

@@ -7,21 +7,22 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord
 from PIL import Image
 
-from fedleaf_common import names
+from fedleaf_common import names, wire
 from fedleaf_server.checkpoint import Checkpoint
 from support import CLASSES
 
 
 def parts(message):
     content = message.content
-    assert {name: type(record) for name, record in content.items()} == {"arrays": ArrayRecord, "fields": ConfigRecord}
+    kinds = {name: type(record) for name, record in content.items()}
+    assert kinds.items() <= {"arrays": ArrayRecord, "fields": ConfigRecord}.items()
     assert list(content["fields"]) == ["json"]
-    return {name: array.numpy() for name, array in content["arrays"].items()}, content["fields"]["json"]
+    return {name: array.numpy() for name, array in wire.arrays_of(content).items()}, content["fields"]["json"]
 
 
 def test_the_capture_covers_the_whole_run(federation):
     kinds = {message.metadata.message_type.partition(".")[2] for message in federation.replies}
-    assert kinds == {"describe", "round", "deliver", "members", "fusions", "finish"}
+    assert kinds == {"describe", "round", "deliver", "review", "members", "fusions", "finish"}
     assert len(federation.replies) == len(federation.requests)
 
 
@@ -38,13 +39,15 @@ def test_no_message_holds_a_name_or_a_path(federation):
 def test_replies_hold_only_the_listed_fields_and_integer_arrays(federation):
     pins = Checkpoint.load(federation.out / "server").history.pins
     public = {name: json.loads(pin.model_dump_json()) for name, pin in pins.items()}
-    allowed = [{}, {"weight": 1, "pins": public}, {"pins": {name: pin.digest for name, pin in pins.items()}}]
-    shapes = {f"changes/{name}": (pin.length,) for name, pin in pins.items()}
-    shapes |= {"energies": (2,), "trained": (names.SKETCH_SLOTS,), "validation": (2,)}
+    profile = {"weight": 1, "pins": public, "reach": dict.fromkeys(pins, 0.012), "parts": ["tail", "projection"]}
+    allowed = [{}, {"tunes": True}, {"tunes": False}, profile | {"min_labs": 1, "noise": 0}]
+    shapes = {f"{part}/{n}": (span.stop - span.start,) for n, pin in pins.items() for part, span in pin.parts.items()}
+    shapes |= {f"energy/{name}": (1,) for name in shapes} | {"trained": (names.SKETCH_SLOTS,), "validation": (2,)}
     for reply in federation.replies:
         arrays, fields = parts(reply)
         assert json.loads(fields) in allowed
-        for name, array in arrays.items():
+        for path, array in arrays.items():
+            name = path.removeprefix("arrays/")
             assert array.dtype.kind == "i"
             assert array.shape[1:] in [(6,), (13,)] if name == "counts" else array.shape == shapes[name]
 
@@ -62,4 +65,4 @@ def test_no_update_holds_pixels_or_a_class_anchor(federation):
     anchor = names.anchors([names.class_key("testcrop", CLASSES[0], lab="east")])
     needles = [pixels.tobytes(), pixels.astype(np.int16).tobytes(), anchor.tobytes()]
     for reply in federation.replies:
-        assert not any(needle in array.data for array in reply.content["arrays"].values() for needle in needles)
+        assert not any(needle in array.data for array in wire.arrays_of(reply.content).values() for needle in needles)

@@ -43,7 +43,7 @@ def _labelled_photos(model: Model, folder: Path) -> list[tuple[Path, int]]:
     photos: list[tuple[Path, int]] = []
     for class_folder in folders.subfolders(folder):
         paths = list(folders.photos_in(class_folder))
-        matches = [i for i, known in enumerate(classes) if any(_same(class_folder.name, s) for s in known.folders)]
+        matches = [i for i, known in enumerate(classes) if any(same_class(class_folder.name, s) for s in known.folders)]
         if paths and len(matches) != 1:
             raise FedleafError(
                 f"The folder {class_folder} does not name one of the model's classes. "
@@ -53,7 +53,7 @@ def _labelled_photos(model: Model, folder: Path) -> list[tuple[Path, int]]:
     return photos
 
 
-def _same(first: str, second: str) -> bool:
+def same_class(first: str, second: str) -> bool:
     """Whether two folder names are one class. Their crops count only when both give one."""
     (crop, name), (other_crop, other_name) = split_crop(first), split_crop(second)
     if crop and other_crop and normalise(crop) != normalise(other_crop):

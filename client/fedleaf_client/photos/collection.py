@@ -52,7 +52,10 @@ class Photo:
 
 @dataclass(frozen=True)
 class Collection:
-    """`given` holds the sides for which the user made a folder. `notes` tell of anything passed over."""
+    """`given` holds the sides for which the user made a folder. `notes` tell of anything passed over.
+
+    `keeps_validation` forbids training on validation photos even if they are few and we drew them.
+    """
 
     name: str
     root: Path
@@ -61,6 +64,7 @@ class Collection:
     given: frozenset[Side]
     recipe: str | None
     notes: tuple[str, ...]
+    keeps_validation: bool = False
 
     def on(self, side: Side) -> list[Photo]:
         return [photo for photo in self.photos if photo.side == side]
@@ -71,14 +75,17 @@ def lab_name(root: Path) -> str:
     return folders.named(Path(os.path.abspath(root))).name  # noqa: PTH100
 
 
-def read_collection(root: Path, progress: Progress) -> Collection:
-    """Read every photo once. Photos are ordered by content, so renaming one changes nothing."""
+def read_collection(root: Path, progress: Progress, *, name: str | None = None, crop: str | None = None) -> Collection:
+    """Read every photo once. Photos are ordered by content, so renaming one changes nothing.
+
+    `name` replaces the folder's, and `crop` serves where lab.toml gives none.
+    """
     sides = folders.side_folders(root)
     if "train" not in sides:
         raise FedleafError(f"{root} has no train folder. Add one, with a folder of photos for each class.")
-    lab_file = naming.read_lab_file(root)
+    name, lab_file = name or lab_name(root), naming.read_lab_file(root, crop)
     class_folders = [(side, folder) for side in _train_first(sides) for folder in folders.subfolders(sides[side])]
-    classes = _classes([folder.name for _, folder in class_folders], lab_file, root)
+    classes = _classes([folder.name for _, folder in class_folders], lab_file, root, name)
     labels = {folder: label for label, leaf_class in enumerate(classes) for folder in leaf_class.folders}
     found = [(path, labels[f.name], side) for side, f in class_folders for path in folders.photos_in(f)]
     notes = [
@@ -96,18 +103,18 @@ def read_collection(root: Path, progress: Progress) -> Collection:
             photos.append(Photo(path, outcome, label, side))
     _require_two_classes(root, [classes[photo.label].label for photo in photos if photo.side == "train"], notes)
     photos.sort(key=lambda photo: (photo.digest, photo.label, photo.side))
-    return Collection(lab_name(root), root, classes, tuple(photos), frozenset(sides), lab_file.recipe, tuple(notes))
+    return Collection(name, root, classes, tuple(photos), frozenset(sides), lab_file.recipe, tuple(notes))
 
 
 def _train_first(sides: dict[Side, Path]) -> list[Side]:
     return sorted(sides, key=lambda side: side != "train")
 
 
-def _classes(folder_names: Sequence[str], lab_file: naming.LabFile, root: Path) -> tuple[LeafClass, ...]:
+def _classes(folder_names: Sequence[str], lab_file: naming.LabFile, root: Path, lab: str) -> tuple[LeafClass, ...]:
     agreed = naming.agreed_names(folder_names, lab_file, root)
     spellings: dict[str, list[str]] = {}
     for folder, (crop, name) in agreed.items():
-        spellings.setdefault(names.class_key(crop, name, lab=lab_name(root)), []).append(folder)
+        spellings.setdefault(names.class_key(crop, name, lab=lab), []).append(folder)
     return tuple(LeafClass(same[0], tuple(same), agreed[same[0]][0], key) for key, same in sorted(spellings.items()))
 
 

@@ -4,7 +4,7 @@ A photo's side follows from its own content, so adding photos moves none of the 
 the same shares, and copies of one file land on one side in every lab.
 """
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from fedleaf_client.photos.collection import Collection, Photo
@@ -25,7 +25,25 @@ def split(collection: Collection) -> Collection:
 
 def spends_validation(collection: Collection) -> bool:
     """Whether the finishing rounds train on the validation photos. A user's own val/ is never trained on."""
-    return "validation" not in collection.given and 0 < len(collection.on("validation")) < AMPLE_VALIDATION
+    drawn = "validation" not in collection.given and not collection.keeps_validation
+    return drawn and 0 < len(collection.on("validation")) < AMPLE_VALIDATION
+
+
+def separate(labs: Sequence[Collection], trained_before: Set[str]) -> tuple[list[Collection], set[str]]:
+    """Let no lab validate or test on a file that any of them trains on, now or in an earlier run.
+
+    Also returns the digests of all photos that the backbones will have seen.
+    """
+    known = {photo.digest for lab in labs for photo in lab.on("train")} | set(trained_before)
+    labs = [retire(lab, known) for lab in labs]
+    trained = known | _spent(labs)
+    labs = [keep_out(lab, "test", trained, "also trained on") for lab in labs]
+    used = trained | {photo.digest for lab in labs for photo in lab.on("test")}
+    labs = [
+        lab if spends_validation(lab) else keep_out(lab, "validation", used, "also trained or tested on")
+        for lab in labs
+    ]
+    return labs, trained | _spent(labs)
 
 
 def retire(collection: Collection, trained: Set[str]) -> Collection:
@@ -56,6 +74,10 @@ def deal(collection: Collection, labs: int) -> list[Collection]:
     if any(len({photo.label for photo in hand.on("train")}) < 2 for hand in hands):
         raise FedleafError(f"{collection.name} has too few photos for {labs} labs. Lower --labs-per-site.")
     return [_keep_trainable(hand, {"validation"} - hand.given) for hand in hands]
+
+
+def _spent(labs: Sequence[Collection]) -> set[str]:
+    return {photo.digest for lab in labs if spends_validation(lab) for photo in lab.on("validation")}
 
 
 def _keep_trainable(collection: Collection, drawn: Set[str]) -> Collection:

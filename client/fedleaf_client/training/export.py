@@ -15,7 +15,7 @@ from fedleaf_client.diagnosis.metadata import INPUT, KEY, OUTPUT, Metadata
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.photos.collection import Photo
 from fedleaf_client.photos.decode import to_input
-from fedleaf_client.training.learner import Offsets
+from fedleaf_client.training.learner import Heads, Offsets
 from fedleaf_client.training.workshop import Workshop
 from fedleaf_common import files
 from fedleaf_common.arrays import Floats
@@ -34,16 +34,15 @@ class Exporter:
         self._workshop = workshop
         self._traced: tuple[object, onnx.ModelProto] | None = None
 
-    def export(
-        self, path: Path, offsets: Offsets, anchors: Floats, metadata: Metadata, check: Sequence[Photo]
-    ) -> float:
+    def export(self, path: Path, offsets: Offsets, heads: Heads, metadata: Metadata, check: Sequence[Photo]) -> float:
         """Write the model. Returns the largest gap in probability between ONNX and PyTorch on the `check` photos."""
         weights = metadata.fusion.weights
         names = [name for name, weight in zip(offsets, weights, strict=True) if weight or not any(weights)]
         for name in names:
             self._workshop.backbones[name].load_offset(offsets[name])
         body = _Body([self._workshop.backbones[name] for name in names]).eval()
-        head = _Head(anchors, _only(metadata.fusion, [list(offsets).index(name) for name in names])).eval()
+        fusion = _only(metadata.fusion, [list(offsets).index(name) for name in names])
+        head = _Head(np.stack([heads[name] for name in names]), fusion).eval()
         pixels = torch.from_numpy(np.stack([to_input(photo.open(metadata.size), metadata.size) for photo in check]))
         body.cpu()  # A GPU's faster float32 arithmetic would differ from onnxruntime's by more than the tolerance.
         try:
@@ -78,15 +77,15 @@ class _Body(nn.Module):
 
 
 class _Head(nn.Module):
-    anchors: Tensor
+    columns: Tensor
 
-    def __init__(self, anchors: Floats, fusion: Fusion) -> None:
+    def __init__(self, heads: Floats, fusion: Fusion) -> None:
         super().__init__()
-        self.register_buffer("anchors", torch.from_numpy(anchors))
+        self.register_buffer("columns", torch.from_numpy(heads).transpose(1, 2).contiguous())
         self.fusion = fusion
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        return fuse(self.fusion, (embeddings @ self.anchors.T).softmax(-1).transpose(0, 1), torch)
+        return fuse(self.fusion, (embeddings.transpose(0, 1) @ self.columns).softmax(-1), torch)
 
 
 def _only(fusion: Fusion, members: Sequence[int]) -> Fusion:

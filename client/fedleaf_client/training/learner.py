@@ -1,5 +1,7 @@
 """The one training loop and the one scoring loop, for a federation and for a lab alone."""
 
+import hashlib
+import secrets
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,19 +18,38 @@ from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.seeds import derive_seed
 
 Offsets = Mapping[str, Floats]
+Heads = dict[str, Floats]
+"""Per backbone, a row of ANCHOR_WIDTH numbers for each of the lab's classes. Where one is absent, the anchors serve."""
+
 _SCORING_BATCH = 32
 _MAX_VALIDATION = 1000  # Scored every round, so bounded like the steps.
 
 
 class Learner:
-    """A lab's logits are dot products with its classes' name anchors, so it has no head to train or to hide."""
+    """A lab's logits are dot products with its classes' name anchors, or with the rows of a head that it keeps.
 
-    def __init__(self, collection: Collection, workshop: Workshop) -> None:
-        self.collection, self.workshop = collection, workshop
+    Every method works on the backbones that `offsets` names.
+    """
+
+    def __init__(self, collection: Collection, workshop: Workshop, seed_name: str | None = None) -> None:
+        """`seed_name` stands in for the lab's name in seeds, so that a folder trains alike under any name."""
+        self.collection, self.workshop, self._seed_name = collection, workshop, seed_name or collection.name
         self.own = sorted({photo.label for photo in collection.on("train")})
-        self.validation = sorted(collection.on("validation"), key=lambda photo: photo.digest)[:_MAX_VALIDATION]
+        distinct = {photo.digest: photo for photo in collection.on("validation")}
+        self.validation = [distinct[digest] for digest in sorted(distinct)[:_MAX_VALIDATION]]
         self.anchors = names.anchors([leaf_class.key for leaf_class in collection.classes])
-        self._anchors = torch.from_numpy(self.anchors).to(workshop.hardware.device)
+
+    def new_heads(self) -> Heads:
+        """Local heads start from a secret, so that guessed names say nothing of them.
+
+        The photos are that secret, which makes a run repeatable; under differential privacy nothing may depend on them.
+        """
+        if not self.workshop.plan.local_heads:
+            return {}
+        photos = "".join(photo.digest for photo in self.collection.on("train"))
+        secret = secrets.token_hex() if self.workshop.plan.epsilon else hashlib.sha256(photos.encode()).hexdigest()
+        rows = names.anchors([f"{secret}/{label}" for label in range(len(self.anchors))])
+        return dict.fromkeys(self.workshop.backbones, rows)
 
     def holds_out(self, number: int) -> bool:
         """Whether the validation photos are still unseen after round `number`."""
@@ -39,65 +60,76 @@ class Learner:
 
     def views_needed(self) -> list[View]:
         """Every view that the run will ask for, the most used first."""
-        rounds = range(1, self.workshop.plan.rounds + 1)
+        plan = self.workshop.plan
+        rounds = range(1, plan.rounds + 1) if plan.alone or not plan.epsilon else ()
         trained = [view for number in rounds for batch in self._batches(number) for view in batch]
-        validated = [View(photo, PLAIN) for photo in self.validation]
+        private = self.collection.on("train") if plan.epsilon else []
+        validated = [View(photo, PLAIN) for photo in (*self.validation, *private)]
         tested = [View(photo, PLAIN, exact=True) for photo in self.collection.on("test")]
         return list(dict.fromkeys(trained + validated + tested))
 
-    def train(self, offsets: Offsets, number: int) -> tuple[dict[str, Floats], float]:
-        """Run round `number` from `offsets`. Returns each tail's change, and the mean loss."""
+    def train(self, offsets: Offsets, number: int, heads: Heads) -> tuple[dict[str, Floats], float]:
+        """Run round `number` from `offsets`, updating `heads`. Returns each tail's change, and the mean loss."""
         batches, changes, losses = self._batches(number), {}, []
-        for name, backbone in self.workshop.backbones.items():
-            backbone.load_offset(offsets[name])
-            losses += self._train_member(name, batches, number)
-            changes[name] = backbone.change_from(offsets[name])
+        for name, offset in offsets.items():
+            backbone = self.workshop.backbones[name]
+            backbone.load_offset(offset)
+            losses += self._train_member(name, batches, number, heads)
+            changes[name] = backbone.change_from(offset)
         return changes, float(torch.stack(losses).mean())
 
     @torch.no_grad()
-    def logits(self, offsets: Offsets, photos: Sequence[Photo], *, exact: bool = False) -> Floats:
+    def logits(self, offsets: Offsets, heads: Heads, photos: Sequence[Photo], *, exact: bool = False) -> Floats:
         """Shaped (members, photos, classes), over all of the lab's classes."""
-        logits = np.zeros((len(self.workshop.backbones), len(photos), len(self.anchors)), np.float32)
-        for row, (name, backbone) in zip(logits, self.workshop.backbones.items(), strict=True):
-            backbone.load_offset(offsets[name])
+        logits = np.zeros((len(offsets), len(photos), len(self.anchors)), np.float32)
+        for row, (name, offset) in zip(logits, offsets.items(), strict=True):
+            backbone, head = self.workshop.backbones[name], self.head(name, heads)
+            backbone.load_offset(offset)
             for start in range(0, len(photos), _SCORING_BATCH):
                 views = [View(photo, PLAIN, exact) for photo in photos[start : start + _SCORING_BATCH]]
-                projected = backbone.projection(self._embed(name, views))
-                row[start : start + len(views)] = (projected @ self._anchors.T).cpu().numpy()
+                projected = backbone.projection(self.embed(name, views))
+                row[start : start + len(views)] = (projected @ head.T).cpu().numpy()
         return logits
+
+    def head(self, name: str, heads: Heads) -> Tensor:
+        return torch.tensor(heads.get(name, self.anchors), device=self.workshop.hardware.device)
 
     def truth(self, photos: Sequence[Photo]) -> Integers:
         return np.array([photo.label for photo in photos], np.int64)
 
     def _batches(self, number: int) -> list[list[View]]:
-        seed = derive_seed(self.workshop.plan.seed, self.collection.name)
+        seed = derive_seed(self.workshop.plan.seed, self._seed_name)
         return round_batches(self.training_photos(number), self.workshop.recipe, number, seed)
 
-    def _train_member(self, name: str, batches: list[list[View]], number: int) -> list[Tensor]:
+    def _train_member(self, name: str, batches: list[list[View]], number: int, heads: Heads) -> list[Tensor]:
         """The loss covers only classes of which the lab has photos, so it never argues against the others."""
         backbone, training, plan = self.workshop.backbones[name], self.workshop.recipe.training, self.workshop.plan
         pace = schedule.pace(number, plan.rounds)
         tail = [weight for weight in backbone.tail.parameters() if weight.requires_grad]
+        head = self.head(name, heads).requires_grad_(name in heads)
+        last = [weight for weight in (*backbone.projection.parameters(), head) if weight.requires_grad]
         groups = [
             {"params": tail, "lr": pace * backbone.member.learning_rate},
-            {"params": list(backbone.projection.parameters()), "lr": pace * training.projection_learning_rate},
+            {"params": last, "lr": pace * training.projection_learning_rate},
         ]
         optimiser = torch.optim.Adam(groups, fused=True)
-        chance = torch.Generator().manual_seed(derive_seed(plan.seed, self.collection.name, name, number))
-        anchors, losses = self._anchors[self.own], []
+        chance = torch.Generator().manual_seed(derive_seed(plan.seed, self._seed_name, name, number))
+        losses = []
         for batch in batches:
-            embedding = self._embed(name, batch)
+            embedding = self.embed(name, batch)
             kept = (torch.rand(embedding.shape, generator=chance) >= training.dropout).to(embedding.device)
-            logits = backbone.projection(embedding * kept / (1 - training.dropout)) @ anchors.T
+            logits = backbone.projection(embedding * kept / (1 - training.dropout)) @ head[self.own].T
             targets = torch.tensor([self.own.index(view.photo.label) for view in batch], device=logits.device)
             loss = nn.functional.cross_entropy(logits, targets, label_smoothing=training.label_smoothing)
             loss.backward()  # type: ignore[no-untyped-call]
             optimiser.step()
             optimiser.zero_grad()
             losses.append(loss.detach())
+        if name in heads:
+            heads[name] = head.detach().cpu().numpy()
         return losses
 
-    def _embed(self, name: str, views: Sequence[View]) -> Tensor:
+    def embed(self, name: str, views: Sequence[View]) -> Tensor:
         features = self.workshop.features(name, views)
         with self.workshop.hardware.autocast(exact=views[0].exact), self.workshop.hardware.repeatable_attention():
             embedding: Tensor = self.workshop.backbones[name].tail(features)

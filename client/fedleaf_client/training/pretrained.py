@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub
 import timm
+import torch
 from safetensors import SafetensorError
 from torch import nn
 
@@ -42,6 +43,13 @@ def copy_weights(backbone: str, folder: Path) -> Path:
     source = weights_file(backbone, None)
     folder.mkdir(parents=True, exist_ok=True)
     return Path(shutil.copyfile(source, folder / f"{backbone}.safetensors"))
+
+
+def count_weights(backbone: str) -> int:
+    """Without downloading or allocating them."""
+    _repository(backbone)
+    with torch.device("meta"):
+        return sum(weight.numel() for weight in timm.create_model(backbone, num_classes=0).parameters())
 
 
 def create_network(member: MemberRecipe, file: Path) -> nn.Module:

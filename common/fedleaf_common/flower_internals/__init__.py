@@ -1,20 +1,32 @@
-"""The only module that touches Flower's internal API. It is the reason for the exact pin on flwr."""
+"""The only package that touches Flower's internal API. It is the reason for the exact pin on flwr."""
 
-from flwr.app import Message
+from flwr.app import Context, Message, RecordDict
+from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-__all__ = ["Run", "act_as_server", "set_message_id"]
-
-_SERVER_NODE_ID = 1
+SERVER_NODE_ID = 1
 
 
-def act_as_server(run_id: int) -> Run:
-    """Let this process create requests, which Flower otherwise allows only inside its own runtime."""
-    TaskIdentity.task_id = run_id
-    TaskIdentity.run_id = run_id
-    TaskIdentity.node_id = _SERVER_NODE_ID
-    return Run.create_empty(run_id)
+class OwnGrid(Grid):
+    """A Grid that lets this process create requests, which Flower otherwise allows only inside its own runtime."""
+
+    def __init__(self, run_id: int, task_id: int) -> None:
+        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = task_id, run_id, SERVER_NODE_ID
+        self._run = Run.create_empty(run_id)
+        self.server_context = Context(run_id, SERVER_NODE_ID, {}, RecordDict(), {})
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
 
 def set_message_id(message: Message, message_id: str) -> None:

@@ -1,9 +1,10 @@
 """A lab's result in plain words, for the report and for the terminal."""
 
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal
 
-from fedleaf_common.results import LabResult, Results, Source
+from fedleaf_common.results import LabResult, Results, RoundSummary, Source, Succession
 
 Tone = Literal["good", "bad", "level"]
 
@@ -67,6 +68,11 @@ def cautions(lab: LabResult) -> list[str]:
     untested = [name for name, info in lab.classes.items() if not info.test and info.source != "untrained"]
     if untested and lab.test.federated:
         lines.append(f"No test photos, so not checked: {', '.join(untested)}.")
+    if lab.local:
+        lines.append(f"Too few labs shared these backbones, so they stayed local: {', '.join(lab.local)}.")
+    if lab.privacy:
+        spend = f"epsilon {lab.privacy.epsilon:.2f} of {lab.privacy.budget:g}, at delta {lab.privacy.delta:g}"
+        lines.append(f"Privacy budget used: {spend}. It covers what the lab sent, not its model file or this report.")
     return lines
 
 
@@ -79,11 +85,52 @@ def overall(results: Results) -> str:
     kind = "generated leaves" if results.generated else "test photos"
     text = f"Mean accuracy on {kind}: {percent(fmean(federated))} federated"
     text += f", {percent(fmean(alone))} alone." if alone else "."
-    if not any(lab.shares_classes_with for lab in results.labs.values()):
+    if all(lab.shares_classes_with == [] for lab in results.labs.values()):
         text += " No two labs have a class in common, so expect little from federation."
     if results.continued and alone:
         text += " The federation went on from an earlier run while each lab alone began afresh, so it trained longer."
     return text
+
+
+def succession(outcome: Succession) -> str:
+    if not outcome.photos:
+        return "The lab keeps its current model, since it has no validation photos on which to compare the new one."
+    decision = "The new model replaces the current one" if outcome.replaced else "The lab keeps its current model"
+    return (
+        f"{decision}: of {outcome.photos} validation photos, the new one got {outcome.right_now} right, "
+        f"and the one before it {outcome.right_before}."
+    )
+
+
+def incidents(rounds: Sequence[RoundSummary]) -> list[str]:
+    """All that kept a round from going as planned."""
+    fates = {
+        "oversized": "was discarded: its sum was larger than clipping allows",
+        "undone": "was undone: the summed validation score collapsed",
+        "lost": "was lost: too few of its labs could unmask it",
+    }
+    lines = []
+    for summary in rounds:
+        lines += [f"{lab} was left out of round {summary.number}: {why}." for lab, why in summary.left_out.items()]
+        lines += [f"Round {summary.number} {fates[summary.fate]}."] if summary.fate in fates else []
+    return lines
+
+
+def limitations(rounds: Sequence[RoundSummary]) -> list[str]:
+    """What the rule of three labs to a sum cost this run."""
+    kept, lines = [summary for summary in rounds if summary.fate == "kept" and summary.summed], []
+    arrays = {array for summary in kept for array in summary.summed}
+    backbones = sorted(array.removeprefix("projection/") for array in arrays if array.startswith("projection/"))
+    if frozen := [name for name in backbones if f"tail/{name}" not in arrays]:
+        lines.append(
+            f"Too few labs were without a privacy budget to train more than the projection of {', '.join(frozen)}."
+        )
+    if unchecked := [str(summary.number) for summary in kept if not summary.counted]:
+        lines.append(
+            f"No validation counts were summed in round {', '.join(unchecked)}, so a collapse could not show there: "
+            "counts are summed only over a whole circle of labs."
+        )
+    return lines
 
 
 def _classes(lab: LabResult, source: Source) -> list[str]:

@@ -1,0 +1,54 @@
+"""Options and behaviour that several commands have in common."""
+
+import shlex
+import shutil
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from fedleaf_common.config import Plan
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Weights = Annotated[Path | None, Option(metavar="DIR", help="A folder from `fedleaf weights`, to download nothing.")]
+RecipeName = Annotated[str | None, Option(metavar="NAME|FILE", help="The backbones and training settings.")]
+Rounds = Annotated[int | None, Option(metavar="N", help=f"Rounds to train.  [default: {Plan().rounds}]")]
+Seed = Annotated[int | None, Option(metavar="N", help=f"Seeds training.  [default: {Plan().seed}]")]
+Alone = Annotated[bool | None, Option("--alone/--no-alone", help="Compare with training alone (default).")]
+LocalHeads = Annotated[
+    bool | None, Option("--local-heads/--name-anchors", help="Local heads keep class names unguessable, and gain less.")
+]
+Epsilon = Annotated[float | None, Option(metavar="E", help="A differential-privacy budget for single photos.")]
+
+
+def group(description: str) -> typer.Typer:
+    return typer.Typer(
+        help=description,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+def typed(*arguments: str | Path, anywhere: bool = False) -> str:
+    """A command as the user can type it: `make demo` runs this program from a venv that is not on the path."""
+    on_path = anywhere or shutil.which("fedleaf") or Path(sys.argv[0]).stem != "fedleaf"
+    words = (word.as_posix() if isinstance(word, Path) else word for word in arguments)
+    return shlex.join(["fedleaf" if on_path else sys.argv[0], *words])
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    """Stop in good order on Ctrl-C, and on the signal that systemd and Docker send."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command to go on from the last whole round.", file=sys.stderr)
+        raise typer.Exit(130) from None

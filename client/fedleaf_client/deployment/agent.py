@@ -1,0 +1,112 @@
+"""The lab agent: one warm process that fetches the server's requests and answers them with the installed ClientApp."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedleaf_client.app import MESSAGE_TYPES
+from fedleaf_client.deployment.admission import FAULTS, Patience, UnreachableError
+from fedleaf_client.deployment.connection import Connection
+from fedleaf_client.deployment.sent_log import SentLog
+from fedleaf_common import identity
+from fedleaf_common.enrolment import Briefing
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.flower_internals.node import Node
+from fedleaf_common.messages import Failure, Finish
+
+_HEARTBEAT_S = 10
+_MAX_POLL_S = 3
+_PARTING_S = 120
+_PASSING = {Failure.DIVERGED, Failure.MALFORMED, Failure.MASKING, Failure.OTHER_BACKBONE, Failure.REPEATED}
+"""After these, a later request may still succeed. Any other failure needs a person."""
+
+
+class Agent:
+    """`concluded` tells whether the lab has its model, after which the server only needs to hear so."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        patience: Patience,
+        briefing: Briefing,
+        app: ClientApp,
+        log: SentLog,
+        concluded: Callable[[], bool],
+    ) -> None:
+        self._connection, self._patience, self._briefing = connection, patience, briefing
+        self._app, self._log, self._concluded = app, log, concluded
+        self._reported = False
+
+    def run(self) -> None:
+        """Answer until the lab's part is over, connecting again as often as it takes."""
+        with suppress(UnreachableError):
+            while True:
+                self._set_patience()
+                try:
+                    self._connection.greet()
+                    if not self._finished():
+                        with self._online() as node:
+                            self._serve(node)
+                    return
+                except FAULTS as error:
+                    self._patience.pause(error)
+
+    def _serve(self, node: Node) -> None:
+        idle_since = time.monotonic()
+        while not (self._reported and self._finished()):
+            request = node.receive()
+            self._patience.reset()
+            if request is None:
+                time.sleep(min(0.02 + (time.monotonic() - idle_since) / 15, _MAX_POLL_S))
+                continue
+            reply, last = self._answer(request), request.metadata.message_type == Finish.message_type
+            self._log.reply(reply)
+            self._set_patience()
+            node.send(request, reply)
+            if reply.has_error() and (last or reply.error.code not in _PASSING):
+                cause = Failure(reply.error.code).explanation
+                raise FedleafError(f"This lab stopped, because {cause}. Deal with the line above, then run again.")
+            self._reported, idle_since = last, time.monotonic()
+            self._set_patience()
+
+    def _answer(self, request: Message) -> Message:
+        if request.metadata.message_type not in MESSAGE_TYPES or not request.has_content():
+            return Message(Error(Failure.MALFORMED.value, Failure.MALFORMED.name), reply_to=request)
+        return self._app(request, Context(request.metadata.run_id, request.metadata.dst_node_id, {}, RecordDict(), {}))
+
+    def _set_patience(self) -> None:
+        self._patience.limit = 0 if self._reported else _PARTING_S if self._concluded() else None
+
+    def _finished(self) -> bool:
+        standing = self._connection.standing()
+        if standing.briefing != self._briefing and not self._concluded():
+            raise FedleafError("The coordinator has started another run. Run the same command again to join it.")
+        return standing.finished or standing.briefing != self._briefing
+
+    @contextmanager
+    def _online(self) -> Iterator[Node]:
+        node = Node(self._connection.http, identity.public_pem(self._connection.key), self._patience.pause)
+        stop = threading.Event()
+
+        def beat() -> None:
+            while not stop.wait(_HEARTBEAT_S):
+                with suppress(*FAULTS):
+                    node.beat()
+
+        threading.Thread(target=beat, daemon=True).start()
+        broken = False
+        try:
+            yield node
+        except FAULTS:
+            broken = True
+            raise
+        finally:
+            stop.set()
+            node.closed = True
+            if not broken:
+                with suppress(*FAULTS):
+                    node.leave()

@@ -1,0 +1,113 @@
+"""The lab's one connection: outward, to the invite's address, trusting the invite's certificate alone."""
+
+import ssl
+import time
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import TypeVar
+
+import httpx
+from pydantic import ValidationError
+
+from fedleaf_common import enrolment, identity
+from fedleaf_common.enrolment import Application, Hello, Invite, Refusal, RefusedError, Standing
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.files import Record
+from fedleaf_common.flower_internals import transport
+
+R = TypeVar("R", bound=Record)
+
+_NOT_YET_VALID, _EXPIRED = 9, 10
+_NEW_INVITE = "Ask the coordinator for a new invite."
+_UPGRADE = "Install the same fedleaf release as the server."
+_REFUSALS = {
+    Refusal.VERSION: f"The server runs another version of fedleaf. {_UPGRADE}",
+    Refusal.UNKNOWN_KEY: f"The server does not know this lab's key. {_NEW_INVITE}",
+    Refusal.REVOKED: f"This lab's key is revoked. {_NEW_INVITE}",
+    Refusal.INVITE_UNKNOWN: f"The server does not know this invite: it was revoked or replaced. {_NEW_INVITE}",
+    Refusal.INVITE_USED: f"This invite was already used, with another key. Give the --home that used it. {_NEW_INVITE}",
+    Refusal.INVITE_EXPIRED: f"This invite has expired. {_NEW_INVITE}",
+    Refusal.KEY_TAKEN: "Another lab has this home's key. Give a new --home.",
+    Refusal.TOO_LARGE: f"The server refused a message as too large. {_UPGRADE}",
+}
+
+
+class Connection:
+    """Calls raise httpx.HTTPError or RefusedError. `require_curable` tells those that may pass from the rest."""
+
+    def __init__(self, invite: Invite, key: identity.PrivateKey) -> None:
+        try:
+            trust = ssl.create_default_context(cadata=invite.certificate or "none")
+        except (ssl.SSLError, ValueError, TypeError) as error:
+            raise FedleafError(f"The certificate in the invite is damaged. {_NEW_INVITE}") from error
+        self.address, self.key, self._token, self._clock_error = invite.address, key, invite.token, 0.0
+        self.http = httpx.Client(
+            base_url=f"https://{invite.address}",
+            verify=trust,
+            auth=self._prove,
+            headers={enrolment.PROTOCOL_HEADER: str(enrolment.PROTOCOL), "user-agent": "fedleaf"},
+            timeout=httpx.Timeout(60, connect=15),
+            limits=httpx.Limits(keepalive_expiry=30),
+            event_hooks={"response": [_raise_refusal]},
+        )
+
+    def greet(self) -> None:
+        """Check the version and the clock. A clock that is only a little out is allowed for."""
+        hello = self._parse(Hello, self.http.get(enrolment.HELLO_PATH, auth=httpx.Auth()))
+        if hello.protocol != enrolment.PROTOCOL:
+            raise FedleafError(
+                f"Version mismatch: the server runs fedleaf {hello.version} (protocol {hello.protocol}), and this lab "
+                f"{version('fedleaf')} (protocol {enrolment.PROTOCOL}). {_UPGRADE}"
+            )
+        self._clock_error = time.time() - hello.time
+        if abs(self._clock_error) > enrolment.MAX_CLOCK_ERROR_S:
+            raise FedleafError(
+                f"This machine's clock is {abs(self._clock_error) / 60:.0f} minutes "
+                f"{'ahead of' if self._clock_error > 0 else 'behind'} the server's. "
+                "Set the date, time and time zone, or tell the coordinator if the server's is the wrong one."
+            )
+
+    def enrol(self) -> None:
+        self.http.post(
+            enrolment.ENROL_PATH, content=Application(token=self._token).model_dump_json()
+        ).raise_for_status()
+
+    def standing(self) -> Standing:
+        return self._parse(Standing, self.http.post(enrolment.STANDING_PATH))
+
+    def require_curable(self, error: Exception) -> None:
+        """Raise FedleafError if trying again cannot help."""
+        if isinstance(error, RefusedError) and error.refusal in _REFUSALS:
+            raise FedleafError(_REFUSALS[error.refusal]) from error
+        cause = _certificate_error(error)
+        if cause and cause.verify_code in (_NOT_YET_VALID, _EXPIRED):
+            raise FedleafError(
+                f"By this machine's clock ({datetime.now(UTC):%Y-%m-%d}), the server's certificate is out of date. Set "
+                "the clock, or if it is right, ask the coordinator to run `fedleaf server renew`."
+            ) from error
+        if cause:
+            raise FedleafError(
+                f"The certificate at {self.address} is not the one that the invite pins ({cause.verify_message}). "
+                f"Nothing was sent. {_NEW_INVITE}"
+            ) from error
+
+    def _prove(self, request: httpx.Request) -> httpx.Request:
+        request.headers.update(transport.prove(self.key, time.time() - self._clock_error))
+        return request
+
+    def _parse(self, kind: type[R], response: httpx.Response) -> R:
+        try:
+            return kind.model_validate_json(response.raise_for_status().content)
+        except ValidationError as error:
+            raise FedleafError(f"This lab cannot read what the server at {self.address} says. {_UPGRADE}") from error
+
+
+def _certificate_error(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
+    if error is None or isinstance(error, ssl.SSLCertVerificationError):
+        return error
+    return _certificate_error(error.__cause__ or error.__context__)
+
+
+def _raise_refusal(response: httpx.Response) -> None:
+    if response.is_error and (text := response.read().decode(errors="replace")) in list(Refusal):
+        raise RefusedError(Refusal(text))

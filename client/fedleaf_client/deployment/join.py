@@ -1,0 +1,127 @@
+"""`client join`: from an invite and a folder of photos to a model in the lab's home."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedleaf_client.deployment import season
+from fedleaf_client.deployment.admission import Patience, UnreachableError, admit
+from fedleaf_client.deployment.connection import Connection
+from fedleaf_client.deployment.disclosure import disclosure
+from fedleaf_client.deployment.home import Home
+from fedleaf_client.deployment.sent_log import SentLog
+from fedleaf_client.deployment.settings import LabSettings
+from fedleaf_client.key import lab_key
+from fedleaf_client.photos.collection import Collection, read_collection
+from fedleaf_client.photos.naming import UNSPECIFIED
+from fedleaf_common import files, identity
+from fedleaf_common.config import load_recipe
+from fedleaf_common.enrolment import Invite, Standing
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
+from fedleaf_common.results import Results
+
+_FIRST_CONTACT_S = 300
+_LOOK_FOR_NEWS_S = 10
+_MAX_INVITE_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Joined:
+    """`folder` is the run's own, inside the home."""
+
+    results: Results
+    folder: Path
+
+
+def join(
+    invite_file: Path,
+    photos: Path,
+    home: Home,
+    given: Mapping[str, Any],
+    progress: Progress,
+    *,
+    next_season: bool,
+    wants_local_heads: Callable[[], bool] | None,
+) -> Joined:
+    """Take part in the server's run, or resume it. `wants_local_heads` asks the user, if there is one to ask."""
+    invite = _read_invite(invite_file)
+    home.require_usable(invite, photos)
+    settings = home.settings(given)
+    if settings.recipe:
+        load_recipe(settings.recipe)
+    collection = read_collection(photos, progress, name=invite.lab, crop=settings.crop)
+    with home.claim():
+        for line in (*_overview(collection), *disclosure(settings)):
+            progress.note(line)
+        if not home.membership.remembered:
+            if wants_local_heads and "local_heads" not in given:
+                settings = settings.model_copy(update={"local_heads": wants_local_heads()})
+            home.remember(settings)
+        connection = Connection(invite, lab_key(home.path))
+        with connection.http:
+            return _take_part(connection, invite, home, collection, settings, progress, next_season=next_season)
+
+
+def _take_part(
+    connection: Connection,
+    invite: Invite,
+    home: Home,
+    collection: Collection,
+    settings: LabSettings,
+    progress: Progress,
+    *,
+    next_season: bool,
+) -> Joined:
+    log, last = SentLog(home.path), next(reversed(season.seasons_in(home.runs)), None)
+    done = last if last and last.concluded and not next_season else None
+    limit = _LOOK_FOR_NEWS_S if done else None if home.membership.lab else _FIRST_CONTACT_S
+    patience, standing = Patience(connection, progress, limit), None
+    try:
+        standing = admit(connection, invite, home, patience, log)
+        while next_season and standing.finished:
+            time.sleep(_LOOK_FOR_NEWS_S)
+            standing = admit(connection, invite, home, patience, log)
+    except UnreachableError:
+        if done is None:
+            raise
+        progress.note("The last run is complete, and the server offers no new one. --next-season waits for it.")
+    from fedleaf_client.deployment import participation  # PyTorch takes seconds to load: refusals come first.
+    from fedleaf_client.deployment.agent import Agent
+
+    current = season.season_for(home.runs, standing.briefing) if standing else done
+    assert current is not None
+    if standing and not standing.finished:
+        _introduce(standing, connection, progress)
+        app = participation.prepare(home, current, standing, collection, settings, progress)
+        Agent(connection, patience, standing.briefing, app, log, lambda: current.concluded).run()
+    if not current.concluded:
+        raise FedleafError(
+            f"The server counts this lab as finished, but {current.folder} holds no result. "
+            "Restore it from a copy, or add --next-season to wait for the next run."
+        )
+    return Joined(participation.publish(home, current), current.folder)
+
+
+def _read_invite(path: Path) -> Invite:
+    if not path.is_file():
+        raise FedleafError(f"There is no invite at {path}. Check the path of the file that the coordinator sent.")
+    if path.stat().st_size > _MAX_INVITE_BYTES:
+        raise FedleafError(f"{path} is too large to be an invite. Give the file that the coordinator sent.")
+    return files.parse(Invite, path.read_bytes(), path, remedy="Ask the coordinator for the invite again, as a file.")
+
+
+def _overview(collection: Collection) -> list[str]:
+    crops = sorted({leaf_class.crop for leaf_class in collection.classes})
+    labels = ", ".join(leaf_class.label for leaf_class in collection.classes)
+    lines = [f"{collection.name}: crop {', '.join(crops)}; {len(collection.photos)} photos", f"  Classes: {labels}"]
+    if UNSPECIFIED in crops:
+        lines.append("  Without --crop, these classes match only those of other labs that give no crop.")
+    return [*lines, *(f"  {note}" for note in collection.notes)]
+
+
+def _introduce(standing: Standing, connection: Connection, progress: Progress) -> None:
+    key = identity.fingerprint(identity.public_pem(connection.key))
+    progress.note(f"Enrolled at {connection.address} as {standing.lab}, with key {key}.")

@@ -1,0 +1,107 @@
+"""A lab's part in one run, from loading its backbones to its model, report and results."""
+
+import shutil
+from functools import partial
+
+from flwr.clientapp import ClientApp
+
+from fedleaf_client.app import client_app
+from fedleaf_client.conclusion import OUTCOME_FILE
+from fedleaf_client.deployment import policy, season, succession
+from fedleaf_client.deployment.home import Home
+from fedleaf_client.deployment.season import RESULTS_FILE, Photos, Season
+from fedleaf_client.deployment.settings import LabSettings
+from fedleaf_client.lab import Lab
+from fedleaf_client.photos.collection import Collection, lab_name
+from fedleaf_client.protection import masker_for, releases_for
+from fedleaf_client.training.export import Exporter
+from fedleaf_client.training.learner import Learner
+from fedleaf_client.training.workshop import Workshop
+from fedleaf_common import files
+from fedleaf_common.config import Recipe, load_recipe, locate_recipe
+from fedleaf_common.enrolment import Briefing, Standing
+from fedleaf_common.messages import Finish
+from fedleaf_common.progress import Progress
+from fedleaf_common.reports.page import render
+from fedleaf_common.results import LabOutcome, LabResult, Results
+
+_REPORT_FILE = "report.html"
+
+
+def prepare(
+    home: Home, current: Season, standing: Standing, collection: Collection, settings: LabSettings, progress: Progress
+) -> ClientApp:
+    """Everything slow happens here, before the lab goes online."""
+    briefing = standing.briefing
+    begun = standing.begun or any(current.folder.glob("*.safetensors")) or current.concluded
+    policy.check_rounds(briefing.rounds, settings)
+    recipe = _recipe(briefing, current.manifest.recipe if begun and current.manifest else None, collection, settings)
+    photos = season.photos_for(current, collection, begun=begun, private=settings.epsilon is not None)
+    for note in photos.collection.notes[len(collection.notes) :]:
+        progress.note(f"  {note}")
+    progress.note(f"Loading {', '.join(recipe.backbones)}")
+    workshop = Workshop(recipe, settings.for_run(briefing), home.path / "cache")
+    season.set_up(current, briefing, workshop.plan, recipe, workshop.digests, photos, begun=begun)
+    home.remember(settings)
+    learner = Learner(photos.collection, workshop, seed_name=lab_name(collection.root))
+    accept = partial(home.peers.accept, pin_new=not settings.only_trusted_peers, progress=progress)
+    lab = Lab(
+        learner,
+        current.folder,
+        Exporter(workshop),
+        progress,
+        masker=masker_for(learner, briefing.digest, home=home.path, min_labs=settings.min_labs, accept=accept),
+        privacy=releases_for(learner, briefing.run_id, home=home.path, folder=current.folder),
+        on_finish=partial(_record, home, current, workshop, briefing, photos),
+    )
+    views = [] if current.concluded else workshop.uncached(learner.views_needed())
+    with progress.bar("Caching trunk output", len(views)) as advance:
+        workshop.prepare(views, advance)
+    progress.note(f"Ready for {briefing.rounds} rounds on {workshop.hardware}. They begin when enough labs are there.")
+    return client_app(lambda context: lab, narrate=True)
+
+
+def publish(home: Home, current: Season) -> Results:
+    """Bring a concluded run's files to the top of the home, unless they are there already."""
+    results, top = files.load(Results, current.folder / RESULTS_FILE), home.path / RESULTS_FILE
+    if not top.exists() or top.read_bytes() != (current.folder / RESULTS_FILE).read_bytes():
+        if results.succession is None or results.succession.replaced:
+            succession.install(home.path, current.folder)
+        for name in (_REPORT_FILE, RESULTS_FILE):
+            files.write_atomically(home.path / name, (current.folder / name).read_bytes())
+    shutil.rmtree(home.path / "cache", ignore_errors=True)
+    return results
+
+
+def _recipe(briefing: Briefing, begun_with: Recipe | None, collection: Collection, settings: LabSettings) -> Recipe:
+    """The option, or else lab.toml's, or else the one that the run began with, or else the server's."""
+    own = settings.recipe or (collection.recipe and locate_recipe(collection.recipe, collection.root))
+    if own:
+        return load_recipe(own)
+    if begun_with is None:
+        policy.check_recipe(briefing.recipe, settings)
+    return begun_with or briefing.recipe
+
+
+def _record(
+    home: Home, current: Season, workshop: Workshop, briefing: Briefing, photos: Photos, request: Finish
+) -> None:
+    if not current.concluded:
+        outcome = files.load(LabOutcome, current.folder / OUTCOME_FILE)
+        results = Results(
+            generated=False,
+            plan=workshop.plan,
+            recipe=workshop.recipe,
+            continued=briefing.continued,
+            labs={
+                photos.collection.name: LabResult(**dict(outcome), **dict(request.traffic), shares_classes_with=None)
+            },
+            unfinished={},
+            rounds=list(request.rounds),
+            fusion=request.tuning,
+            masked=True,
+            succession=succession.compare(home.path, current.folder, photos.collection, photos.retired),
+        )
+        files.write_atomically(current.folder / _REPORT_FILE, render(results).encode())
+        files.save(current.folder / RESULTS_FILE, results)
+    publish(home, current)

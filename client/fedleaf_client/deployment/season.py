@@ -1,0 +1,114 @@
+"""One run in a lab's home: its folder, and the photos and settings that it keeps to when resumed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedleaf_client.photos import listing, split
+from fedleaf_client.photos.collection import Collection, Photo
+from fedleaf_common import files
+from fedleaf_common.config import Plan, Recipe
+from fedleaf_common.enrolment import Briefing
+from fedleaf_common.errors import FedleafError
+
+RESULTS_FILE = "results.json"
+_MANIFEST = "run.json"
+
+
+class Manifest(files.Stored):
+    """`photos` holds the digests of all files that the run began with, and `fingerprint` how it split them."""
+
+    briefing: Briefing
+    plan: Plan
+    recipe: Recipe
+    pins: dict[str, str]
+    photos: list[str]
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Season:
+    """`manifest` is None until the run has been set up."""
+
+    folder: Path
+    manifest: Manifest | None
+
+    @property
+    def concluded(self) -> bool:
+        return (self.folder / RESULTS_FILE).exists()
+
+
+@dataclass(frozen=True)
+class Photos:
+    """`retired` were once validation photos, until an earlier run trained on them."""
+
+    collection: Collection
+    digests: list[str]
+    trained: set[str]
+    retired: list[Photo]
+
+
+def seasons_in(runs: Path) -> list[Season]:
+    manifests = (path for path in runs.glob(f"*/{_MANIFEST}") if path.parent.name.isdecimal())
+    seasons = (Season(path.parent, files.load(Manifest, path)) for path in manifests)
+    return sorted(seasons, key=lambda season: int(season.folder.name))
+
+
+def season_for(runs: Path, briefing: Briefing) -> Season:
+    seasons = seasons_in(runs)
+    own = [season for season in seasons if season.manifest and season.manifest.briefing == briefing]
+    return own[-1] if own else Season(runs / f"{int(seasons[-1].folder.name) + 1 if seasons else 1:03}", None)
+
+
+def photos_for(season: Season, collection: Collection, *, begun: bool, private: bool) -> Photos:
+    """Split the photos. A run that has begun goes on without those added since."""
+    if begun and season.manifest:
+        listed = set(season.manifest.photos)
+        kept = tuple(photo for photo in collection.photos if photo.digest in listed)
+        added = len(collection.photos) - len(kept)
+        note = (f"Photos added since this run began wait for the next ({added}).",) * bool(added)
+        collection = replace(collection, photos=kept, notes=collection.notes + note)
+    others = (other.folder for other in seasons_in(season.folder.parent) if other.folder != season.folder)
+    before = frozenset().union(*map(listing.load_trained, others))
+    drawn = replace(split.split(collection), keeps_validation=private)
+    (lab,), trained = split.separate([drawn], before)
+    retired = [photo for photo in drawn.on("validation") if photo.digest in before]
+    return Photos(lab, sorted({photo.digest for photo in collection.photos}), trained - before, retired)
+
+
+def set_up(
+    season: Season,
+    briefing: Briefing,
+    plan: Plan,
+    recipe: Recipe,
+    pins: Mapping[str, str],
+    photos: Photos,
+    *,
+    begun: bool,
+) -> None:
+    """Store what the run rests on, or if it has begun, require that nothing has changed but the size of the budget."""
+    wanted = Manifest(
+        briefing=briefing,
+        plan=plan,
+        recipe=recipe,
+        pins=dict(pins),
+        photos=photos.digests,
+        fingerprint=listing.fingerprint(photos.collection),
+    )
+    stored = season.manifest
+    if not (begun and stored):
+        listing.save_photos(season.folder, photos.collection)
+        listing.save_trained(season.folder, photos.trained)
+        files.save(season.folder / _MANIFEST, wanted)
+        return
+    fixed = {"local_heads", "alone", "delta", *(["epsilon"] if None in (stored.plan.epsilon, plan.epsilon) else [])}
+    differences = [f"{key} = {was}" for key, was in stored.plan if key in fixed and was != getattr(plan, key)]
+    differences += ["another recipe or other weights"] if (stored.recipe, stored.pins) != (recipe, pins) else []
+    if differences:
+        raise FedleafError(
+            f"This lab began the run with {'; '.join(differences)}. Give those settings to resume it, and change them "
+            "in the next run."
+        )
+    if stored.fingerprint != wanted.fingerprint:
+        change = listing.what_changed(season.folder, photos.collection)
+        raise FedleafError(f"Photos have changed since this run began: {change}. Undo the change to resume.")

@@ -1,0 +1,133 @@
+"""A lab's rules for masked sums, and the memory that enforces them across restarts and runs."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedleaf_client.key import lab_key
+from fedleaf_common import files, identity, messages, updates
+from fedleaf_common.messages import Contribution, Failure, LabError, Question
+from fedleaf_common.secure_sum.participant import Participant, ProtocolError
+from fedleaf_common.secure_sum.terms import Terms
+
+MAX_CANDIDATES = 500
+"""The fusion candidates that a lab scores in a run. The server's search asks for under 400."""
+
+Accept = Callable[[Mapping[str, str]], dict[str, str]]
+"""Picks, from the peers' keys that the server gives, those that the lab trusts."""
+
+_STATE_FILE = "masking.json"
+
+
+class _State(files.Stored, frozen=False):
+    """`spent` marks the answers that were unmasked, and `pending` those in the current sum.
+
+    The lab is bound to `circle` for as long as the photos that it counts keep the digest `basis`.
+    """
+
+    participant: Participant | None = None
+    pending: list[str] = []
+    spent: list[str] = []
+    candidates: dict[str, int] = {}
+    circle: tuple[str, ...] = ()
+    basis: str = ""
+
+
+class Masker:
+    """Each step is stored before its answer leaves."""
+
+    def __init__(
+        self, home: Path, *, lab: str, run_id: str, seed: int, basis: str, min_labs: int, accept: Accept
+    ) -> None:
+        self.min_labs, self.key = min_labs, lab_key(home)
+        self._lab, self._run_id, self._seed, self._accept = lab, run_id, seed, accept
+        self._path = home / _STATE_FILE
+        self._state = files.load(_State, self._path) if self._path.exists() else _State()
+        if basis != self._state.basis:
+            self._state.circle, self._state.basis = (), basis
+
+    def open(self, request: messages.Open, weight: int) -> messages.Offered:
+        """A new sum destroys the secrets of the last, so a sum that was given up can never be unmasked later."""
+        state, peers = self._state, {lab: key for lab, key in request.keys.items() if lab != self._lab}
+        keys = self._accept(peers) | {self._lab: identity.public_pem(self.key)}
+        with self._step():
+            state.participant, state.pending = (
+                Participant(lab=self._lab, run=self._run_id, sum_id=request.sum_id, keys=keys),
+                [],
+            )
+            offer = state.participant.open(self.key, weight=weight, min_labs=self.min_labs, circle=state.circle)
+        return messages.Offered(offer=offer, distrusted=sorted(peers.keys() - keys.keys()))
+
+    def share(self, request: messages.Share) -> messages.Shares:
+        with self._step():
+            return messages.Shares(shares=self._participant.share(request.terms))
+
+    def contribute(self, question: Question, answer: Callable[[], Contribution]) -> Contribution:
+        state, marks = self._state, self._marks(question)
+        with self._step():
+            terms = self._participant.receive(question.packets)
+        self._admit(question, terms, marks)
+        arrays = answer().arrays
+        if set(terms.counts) != arrays.keys() & {"trained", "validation", "counts"}:
+            raise LabError(Failure.POLICY, "The server asked for counts without the mask that guards them.")
+        with self._step():
+            masked = self._participant.contribute(arrays, question.subject)
+            state.pending, state.circle = marks, terms.circle_of(self._lab) or state.circle
+            if isinstance(question, messages.ScoreFusions):
+                state.candidates[f"{marks[0]} {question.subject}"] = len(question.candidates)
+        return Contribution(arrays=masked)
+
+    def confirm(self, request: messages.Confirm) -> messages.Signature:
+        with self._step():
+            return messages.Signature(signature=self._participant.confirm(self.key, request.survivors))
+
+    def unmask(self, request: messages.Unmask) -> messages.Shares:
+        state = self._state
+        with self._step():
+            participant = self._participant
+            shares = participant.unmask(request.survivors, request.signatures)
+            state.spent += [mark for mark in state.pending if mark not in state.spent]
+            newly_bound = participant.offer is not None and not participant.offer.circle
+            if newly_bound and not set(state.circle) <= set(request.survivors):
+                state.circle = ()  # Its first sum stays masked for ever, so nothing binds the lab to it.
+        return messages.Shares(shares=shares)
+
+    def close(self) -> None:
+        with self._step():
+            self._state.participant, self._state.pending = None, []
+
+    def _admit(self, question: Question, terms: Terms, marks: list[str]) -> None:
+        state = self._state
+        if any(mark in state.spent for mark in marks):
+            raise LabError(Failure.REPEATED, f"Refused to answer {question.label} in a second sum.")
+        if isinstance(question, messages.Train):
+            weight = sum(offer.weight for offer in terms.offers.values())
+            if question.levels * weight > updates.TOP:
+                raise LabError(Failure.MASKING, f"Refused {question.label}: its sum could overflow.")
+        if isinstance(question, messages.ScoreFusions):
+            asked = state.candidates | {f"{marks[0]} {question.subject}": len(question.candidates)}
+            if sum(count for mark, count in asked.items() if mark.startswith(f"{self._run_id} ")) > MAX_CANDIDATES:
+                raise LabError(Failure.POLICY, f"The server asked for more than {MAX_CANDIDATES} fusion candidates.")
+
+    def _marks(self, question: Question) -> list[str]:
+        """Training is repeatable, so a round from the same weights and seed is the same answer even in another run."""
+        marks = [f"{self._run_id} {question.label}"]
+        if isinstance(question, messages.Train):
+            start = ascii((self._seed, question.number, sorted(question.digests.items())))
+            marks.append(hashlib.sha256(start.encode()).hexdigest())
+        return marks
+
+    @property
+    def _participant(self) -> Participant:
+        if self._state.participant is None:
+            raise ProtocolError("no masked sum is open")
+        return self._state.participant
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        try:
+            yield
+        except ProtocolError as error:
+            raise LabError(Failure.MASKING, f"Refused a step of a masked sum: {error}.") from error
+        files.save(self._path, self._state, secret=True)

@@ -1,0 +1,111 @@
+"""One step of DP-SGD (Abadi et al., 2016) on the projections, through Opacus.
+
+With a few hundred photos, noise would drown a tail of millions of weights. So the tails stay as received, and the step
+is taken in the few directions that move the lab's own logits, which also spares other labs' classes the noise.
+"""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from opacus import GradSampleModule
+from opacus.optimizers import DPOptimizer
+from torch import Tensor, nn
+
+from fedleaf_client.photos.collection import Photo
+from fedleaf_client.privacy import noise
+from fedleaf_client.training.learner import Heads, Learner, Offsets
+from fedleaf_client.training.views import PLAIN, View
+from fedleaf_client.training.workshop import Workshop
+from fedleaf_common import schedule
+from fedleaf_common.arrays import Floats
+from fedleaf_common.errors import FedleafError
+
+_CLIP = 0.3
+"""Per member, for the gradient of a unit embedding: most photos reach it, so all count alike."""
+_STEP = 0.012
+"""The root mean square of a step in the logits' weights, at full pace."""
+_BATCH = 32
+
+
+class _SecureOptimiser(DPOptimizer):  # type: ignore[misc]
+    """Opacus's secure mode needs torchcsprng, which no current PyTorch supports."""
+
+    def add_noise(self) -> None:
+        for weight in self.params:
+            drawn = noise.gaussian(self.noise_multiplier * self.max_grad_norm, *weight.shape)
+            weight.grad = weight.summed_grad + torch.from_numpy(drawn).to(weight)
+
+
+def require_photos_apart(workshop: Workshop) -> None:
+    """Refuse a network in which a photo's embedding depends on its batch: clipping could not bound its effect."""
+    chance = torch.Generator().manual_seed(0)
+    for name, backbone in workshop.backbones.items():
+        batches = torch.randint(256, (2, 2, workshop.size, workshop.size, 3), generator=chance, dtype=torch.uint8)
+        batches[1, 0], batches[1, 1] = batches[0, 0], 0
+        with torch.no_grad():
+            first, second = (backbone.tail(backbone.features(b.to(workshop.hardware.device)))[0] for b in batches)
+        if not torch.allclose(first, second, rtol=1e-3, atol=1e-4):
+            raise FedleafError(f"{name} mixes the photos of a batch, which --epsilon cannot cover. Choose another.")
+
+
+def step(
+    learner: Learner, offsets: Offsets, heads: Heads, photos: Sequence[Photo], number: int, noise_multiplier: float
+) -> tuple[dict[str, Floats], float]:
+    """The change to each projection, and the mean loss. A photo's gradient is clipped over all members together."""
+    workshop, device = learner.workshop, learner.workshop.hardware.device
+    backbones = {name: workshop.backbones[name] for name in offsets}
+    rows = {name: learner.head(name, heads)[learner.own] for name in offsets}
+    probes = nn.ModuleList(nn.Linear(b.projection.in_features, len(learner.own), False) for b in backbones.values())
+    for weight in probes.to(device).parameters():
+        nn.init.zeros_(weight)
+    for name, backbone in backbones.items():
+        backbone.load_offset(offsets[name])
+    GradSampleModule(probes, loss_reduction="sum")
+    optimiser = _SecureOptimiser(
+        torch.optim.SGD(probes.parameters(), lr=1),
+        noise_multiplier=noise_multiplier,
+        max_grad_norm=_CLIP * len(probes) ** 0.5,
+        expected_batch_size=None,
+        loss_reduction="sum",
+    )
+    total = 0.0
+    for start in range(0, max(len(photos), 1), _BATCH):
+        batch = photos[start : start + _BATCH]
+        targets = torch.tensor([learner.own.index(photo.label) for photo in batch], dtype=torch.long, device=device)
+        losses = []
+        for (name, backbone), probe in zip(backbones.items(), probes, strict=True):
+            with torch.no_grad():
+                embedding = _embed(learner, name, batch)
+                logits = backbone.projection(embedding) @ rows[name].T
+            logits = logits + probe(nn.functional.normalize(embedding))
+            losses.append(nn.functional.cross_entropy(logits, targets, reduction="sum"))
+        loss = torch.stack(losses).sum()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook")  # Opacus's hook needs only the output's gradient.
+            loss.backward()  # type: ignore[no-untyped-call]
+        optimiser.signal_skip_step(start + _BATCH < len(photos))
+        optimiser.step()
+        optimiser.zero_grad()
+        total += loss.item()
+    size = _STEP * schedule.pace(number, workshop.plan.rounds)
+    changes = {
+        name: _as_change(weight, rows[name], size) for name, weight in zip(offsets, probes.parameters(), strict=True)
+    }
+    return changes, total / max(len(photos) * len(probes), 1)
+
+
+def _embed(learner: Learner, name: str, photos: Sequence[Photo]) -> Tensor:
+    """One view of each photo, so that no photo counts twice. Sampling may leave a round with none."""
+    if photos:
+        return learner.embed(name, [View(photo, PLAIN) for photo in photos])
+    width = learner.workshop.backbones[name].projection.in_features
+    return torch.zeros(0, width, device=learner.workshop.hardware.device)
+
+
+def _as_change(noisy: Tensor, rows: Tensor, size: float) -> Floats:
+    """The projection's weights and bias, end to end, that move the logits' weights by `size` along the noisy step."""
+    direction = (noisy - noisy.mean(0)).detach().cpu().numpy()
+    weights = np.linalg.pinv(rows.cpu().numpy()) @ (size * direction / np.sqrt(np.mean(direction**2)))
+    return np.concatenate([weights.ravel(), np.zeros(len(weights))]).astype(np.float32)

@@ -1,0 +1,53 @@
+"""A lab's budget: every release of every run, stored before the release leaves."""
+
+from pathlib import Path
+
+from fedleaf_client.privacy.accounting import Cost, epsilon_of
+from fedleaf_common import files
+from fedleaf_common.messages import Failure, LabError
+from fedleaf_common.results import Spend
+
+FILE_NAME = "budget.json"
+
+
+class Entry(files.Record):
+    """`values` are noisy counts, kept so that the same question gets the same answer at no further cost."""
+
+    what: str
+    cost: Cost
+    values: tuple[int, ...] = ()
+
+
+class _Book(files.Stored):
+    entries: dict[str, Entry]
+
+
+class Ledger:
+    def __init__(self, home: Path, epsilon: float, delta: float) -> None:
+        self.epsilon, self.delta, self._path = epsilon, delta, home / FILE_NAME
+        self.entries = files.load(_Book, self._path).entries if self._path.exists() else {}
+
+    @property
+    def costs(self) -> list[Cost]:
+        return [entry.cost for entry in self.entries.values()]
+
+    def spend(self) -> Spend:
+        return Spend(epsilon=epsilon_of(self.costs, self.delta), budget=self.epsilon, delta=self.delta)
+
+    def require(self, cost: Cost) -> None:
+        if epsilon_of([*self.costs, cost], self.delta) > self.epsilon:
+            raise LabError(Failure.BUDGET, self.spent_message())
+
+    def charge(self, key: str, entry: Entry) -> Entry:
+        """Pay for a release once, however often it is sent. Returns the entry that stands under `key`."""
+        if key not in self.entries:
+            self.require(entry.cost)
+            files.save(self._path, _Book(entries=self.entries | {key: entry}), secret=True)
+            self.entries[key] = entry
+        return self.entries[key]
+
+    def spent_message(self) -> str:
+        return (
+            f"This lab's privacy budget is spent: epsilon {self.spend().epsilon:.2f} of {self.epsilon:g}. "
+            "It sends nothing more. To go on, accept a larger total with --epsilon."
+        )

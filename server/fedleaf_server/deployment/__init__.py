@@ -1,0 +1,1 @@
+"""The server between real machines: its folder, certificates, roster, gateway and SuperLink."""

@@ -1,0 +1,103 @@
+"""A server's folder, and the commands that only change what is in it."""
+
+import ipaddress
+import re
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from pydantic import Field
+
+from fedleaf_common import files
+from fedleaf_common.config import validate
+from fedleaf_common.enrolment import Invite, address_of
+from fedleaf_common.errors import FedleafError
+from fedleaf_server.deployment.certificates import Certificates
+from fedleaf_server.deployment.roster import RosterFile
+
+_HOST_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9_]([a-z0-9_-]{0,62})(\.[a-z0-9_][a-z0-9_-]{0,62})*")
+
+
+class Site(files.Stored):
+    """Where labs find the server."""
+
+    host: str
+    port: int = Field(ge=1, le=65535)
+
+    @property
+    def address(self) -> str:
+        return address_of(self.host, self.port)
+
+
+class ServerFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.certificates, self.roster = path, Certificates(path / "tls"), RosterFile(path / "roster.json")
+        self.runs, self.live, self.link = path / "runs", path / "live.json", path / "link"
+        self._site = path / "server.json"
+
+    @classmethod
+    def open(cls, path: Path) -> "ServerFolder":
+        folder = cls(path)
+        if not (folder._site.is_file() and folder.certificates.server.is_file()):
+            raise FedleafError(f"{path} holds no fedleaf server. Check the path, or run `fedleaf server init` first.")
+        return folder
+
+    @property
+    def site(self) -> Site:
+        return files.load(Site, self._site)
+
+    def create(self, host: str, port: int) -> None:
+        """Repeating it with the same address changes nothing, so a start-up script may run it every time."""
+        site = _checked_site(host, port)
+        if files.occupied(self.path, self._site):
+            raise FedleafError(f"{self.path} already holds something that is no fedleaf server. Give a new folder.")
+        if self._site.exists() and self.site != site:
+            raise FedleafError(
+                f"{self.path} already holds the server for {self.site.address}. "
+                "Move it with `fedleaf server renew --host NAME --port N`, or give a new folder."
+            )
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.save(self._site, site)
+        if not self.certificates.authority.exists():
+            self.certificates.create(site.host)
+        elif not self.certificates.server.exists():
+            self.certificates.issue(site.host)
+
+    def renew(self, host: str | None = None, port: int | None = None) -> None:
+        site = _checked_site(self.site.host if host is None else host, self.site.port if port is None else port)
+        self.certificates.issue(site.host)
+        files.save(self._site, site)
+
+    def invite(self, lab: str, out: Path, days: float) -> Invite:
+        if not 0 < days <= 365:
+            raise FedleafError("--days must be above 0 and at most 365. Correct it and run again.")
+        if out.exists() and not _is_invite_for(out, lab):
+            raise FedleafError(f"{out} already exists, and is no invite for {lab}. Give another --out.")
+        site, expires = self.site, datetime.now(UTC) + timedelta(days=days)
+        with self.roster.edit() as roster:
+            token, certificate = roster.invite(lab, expires), self.certificates.authority.read_text()
+            invite = Invite(
+                lab=lab, host=site.host, port=site.port, certificate=certificate, token=token, expires=expires
+            )
+            files.save(out, invite, secret=True)
+        return invite
+
+
+def _checked_site(host: str, port: int) -> Site:
+    host = host.strip().strip("[]").removesuffix(".").lower()
+    try:
+        usable = not ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        usable = bool(_HOST_NAME.fullmatch(host))
+    if not usable:
+        raise FedleafError(
+            f"Labs cannot dial {host!r}. Give --host this machine's public name or IP address alone, "
+            "such as leaves.example.org."
+        )
+    return validate(Site, {"host": host, "port": port}, "The options")
+
+
+def _is_invite_for(path: Path, lab: str) -> bool:
+    try:
+        return path.is_file() and files.load(Invite, path).lab == lab
+    except FedleafError:
+        return False

@@ -1,0 +1,108 @@
+"""The server's runs, one folder each: which one `start` goes on with, and what a new one starts from."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedleaf_common import files
+from fedleaf_common.config import Plan, Recipe, load_recipe, validate
+from fedleaf_common.enrolment import Briefing
+from fedleaf_common.errors import FedleafError
+from fedleaf_server import checkpoint
+from fedleaf_server.attendance import Rules
+from fedleaf_server.checkpoint import Checkpoint, History
+from fedleaf_server.federation import SUMS_FOLDER
+
+_MANIFEST = "run.json"
+
+
+class Manifest(files.Stored):
+    briefing: Briefing
+    rules: Rules
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The options of `start`. None keeps what the run has, or else what the last run had."""
+
+    rounds: int | None = None
+    seed: int | None = None
+    recipe: str | None = None
+    labs: int | None = None
+    quorum: int | None = None
+    deadline: float | None = None
+    next_season: bool = False
+    start_over: bool = False
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def number(self) -> int:
+        return int(self.folder.name)
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(rounds=self.manifest.briefing.rounds, seed=self.manifest.briefing.seed)
+
+    @property
+    def history(self) -> History:
+        return checkpoint.read_history(self.folder)
+
+    @property
+    def over(self) -> bool:
+        """Whether the backbones are final. Absent labs may still lack their models."""
+        return self.history.tuning is not None
+
+
+def runs_in(folder: Path) -> list[Run]:
+    manifests = (path for path in folder.glob(f"*/{_MANIFEST}") if path.parent.name.isdecimal())
+    return sorted((Run(path.parent, files.load(Manifest, path)) for path in manifests), key=lambda run: run.number)
+
+
+def choose_run(folder: Path, wishes: Wishes) -> Run:
+    """Resume the last run, unless a new one is asked for. A run in which nothing has happened takes new settings."""
+    runs = runs_in(folder)
+    last = runs[-1] if runs else None
+    rules, plan, recipe = _settings(last, wishes)
+    if last is None or wishes.start_over or (wishes.next_season and last.over):
+        if last and not last.over and wishes.seed is None:
+            plan = plan.model_copy(update={"seed": plan.seed + 1})  # Labs give no round's answer to a second sum.
+        return _create(folder / f"{last.number + 1 if last else 1:03}", runs, rules, plan, recipe)
+    differences = [f"--{key} {was}" for key, was in last.plan if was != getattr(plan, key)]
+    differences += ["another recipe"] if recipe != last.manifest.briefing.recipe else []
+    if differences and (last.history.rounds or any((last.folder / SUMS_FOLDER).glob("*"))):
+        remedy = "--next-season to start the next" if last.over else "--start-over to give it up"
+        raise FedleafError(
+            f"Run {last.number} has {' and '.join(differences)}. Leave those options out to resume it, or add {remedy}."
+        )
+    if differences:
+        return _create(last.folder, runs[:-1], rules, plan, recipe)
+    return _stored(Run(last.folder, last.manifest.model_copy(update={"rules": rules})))
+
+
+def _settings(last: Run | None, wishes: Wishes) -> tuple[Rules, Plan, Recipe]:
+    def merged(earlier: files.Record, *keys: str) -> dict[str, object]:
+        return dict(earlier) | {key: wish for key in keys if (wish := getattr(wishes, key)) is not None}
+
+    rules = validate(Rules, merged(last.manifest.rules if last else Rules(), *Rules.model_fields), "The options")
+    plan = validate(Plan, merged(last.plan if last else Plan(), "rounds", "seed"), "The options")
+    recipe = last.manifest.briefing.recipe if last and not wishes.recipe else load_recipe(wishes.recipe or "default")
+    return rules, plan, recipe
+
+
+def _create(folder: Path, earlier: list[Run], rules: Rules, plan: Plan, recipe: Recipe) -> Run:
+    finished = [run for run in earlier if run.over]
+    (Checkpoint.load(finished[-1].folder).next_season() if finished else Checkpoint()).save(folder)
+    briefing = Briefing(
+        run_id=secrets.token_hex(16), rounds=plan.rounds, seed=plan.seed, recipe=recipe, continued=bool(finished)
+    )
+    return _stored(Run(folder, Manifest(briefing=briefing, rules=rules)))
+
+
+def _stored(run: Run) -> Run:
+    files.save(run.folder / _MANIFEST, run.manifest)
+    return run

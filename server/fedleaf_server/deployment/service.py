@@ -1,0 +1,109 @@
+"""`server start`: the gateway, a supervised SuperLink, and the ServerApp on top of them."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+
+import httpx
+
+from fedleaf_common import files
+from fedleaf_common.enrolment import Standing
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.flower_internals.link_grid import LinkGrid
+from fedleaf_common.progress import Progress
+from fedleaf_common.results import ServerResults
+from fedleaf_server.coordinator import server_app
+from fedleaf_server.deployment import gateway, summary
+from fedleaf_server.deployment.folder import ServerFolder
+from fedleaf_server.deployment.roll import Roll
+from fedleaf_server.deployment.seasons import Run, Wishes, choose_run
+from fedleaf_server.deployment.superlink import superlink
+from fedleaf_server.federation import Job
+
+_RENEW_WITHIN = timedelta(days=90)
+_LINK_TRIES = 3
+_STEADY_S = 300
+_FAREWELL_S = 10
+
+
+def start(folder: ServerFolder, wishes: Wishes, listen: str | None, progress: Progress) -> ServerResults:
+    """Run or resume a federation until it is complete."""
+    with files.exclusive(folder.path):
+        site = folder.site
+        with gateway.bind(site.host, site.port, listen) as listener:
+            run = choose_run(folder.runs, wishes)
+            if run.over and all(_standing(folder, run, lab).finished for lab in folder.roster.read().keys):
+                progress.note(f"Run {run.number} is already complete. Start the next with --next-season.")
+                return summary.publish(folder, run)
+            if folder.certificates.expires < datetime.now(UTC) + _RENEW_WITHIN:
+                folder.renew()
+                progress.note("The server's certificate was about to expire, and is renewed.")
+            done = len(run.history.rounds)
+            progress.note(f"Serving run {run.number} at {site.address}{f', resuming after round {done}' * bool(done)}")
+            door = gateway.Gateway(folder.roster, lambda lab: _standing(folder, run, lab), progress)
+            with gateway.serving(door, listener, folder.certificates.server):
+                _supervise(folder, run, door, progress)
+        return summary.publish(folder, run)
+
+
+def _supervise(folder: ServerFolder, run: Run, door: gateway.Gateway, progress: Progress) -> None:
+    """If the link fails, start another and go on from the checkpoint."""
+    log, failures = folder.path / "superlink.log", 0
+    while True:
+        started = time.monotonic()
+        try:
+            with superlink(folder.link, log) as running:
+                roll, grid = Roll(folder, running.link, run.manifest.rules, progress), LinkGrid(running.link)
+                with _watching(roll):
+                    door.connect(running)
+                    server_app(Job(run.folder, run.plan, roll, masked=True, progress=progress))(
+                        grid, grid.server_context
+                    )
+                    _let_labs_go(roll)
+            return
+        except httpx.HTTPError as error:
+            failures = 1 if time.monotonic() - started > _STEADY_S else failures + 1
+            if failures > _LINK_TRIES:
+                raise FedleafError(f"Flower's SuperLink keeps failing. See {log}, then start again.") from error
+            progress.note("Flower's SuperLink stopped. Starting it again.")
+        finally:
+            door.connect(None)
+            folder.live.unlink(missing_ok=True)
+
+
+@contextmanager
+def _watching(roll: Roll) -> Iterator[None]:
+    stop = threading.Event()
+
+    def watch() -> None:
+        while not stop.is_set():
+            with suppress(httpx.HTTPError, OSError):  # The run meets the same fault, and deals with it.
+                roll.look_around()
+            stop.wait(1)
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _let_labs_go(roll: Roll) -> None:
+    end = time.monotonic() + _FAREWELL_S
+    while roll.present() and time.monotonic() < end:
+        time.sleep(0.2)
+
+
+def _standing(folder: ServerFolder, run: Run, lab: str) -> Standing:
+    history = run.history
+    known = lab in history.labs and history.labs[lab].key == folder.roster.read().keys.get(lab)
+    return Standing(
+        lab=lab,
+        briefing=run.manifest.briefing,
+        begun=known and bool(history.limits),
+        finished=known and lab in history.finished,
+    )

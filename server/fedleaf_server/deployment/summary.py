@@ -1,0 +1,70 @@
+"""The state of a server and its last run, from summed figures alone: what `status` shows and the report holds."""
+
+import time
+from contextlib import suppress
+
+from fedleaf_common import files, identity
+from fedleaf_common.reports.page import render_server
+from fedleaf_common.results import LabSummary, ServerResults, Traffic
+from fedleaf_server.checkpoint import History
+from fedleaf_server.deployment.folder import ServerFolder
+from fedleaf_server.deployment.roll import STALE_S, Live
+from fedleaf_server.deployment.seasons import Run, runs_in
+
+
+def summarise(folder: ServerFolder) -> ServerResults:
+    run, roster, live = next(reversed(runs_in(folder.runs)), None), folder.roster.read(), _live(folder)
+    history = run.history if run else History()
+    labs = {
+        lab: LabSummary(
+            **dict(history.traffic.get(lab, Traffic())),
+            state=state,
+            fingerprint=identity.fingerprint(roster.keys[lab]) if lab in roster.keys else None,
+            present=live is not None and lab in live.present,
+            rounds=sum(any(lab in labs for labs in summary.summed.values()) for summary in history.rounds),
+            local=_local(history, lab),
+            noisy=lab in history.labs and history.labs[lab].profile.noise > 0,
+            finished=lab in history.finished,
+        )
+        for lab, state in roster.states().items()
+    }
+    return ServerResults(
+        address=folder.site.address,
+        certificate_expires=folder.certificates.expires,
+        running=live is not None,
+        waiting=live.waiting if live else None,
+        run=run.number if run else 0,
+        round=len(history.rounds),
+        planned_rounds=run.plan.rounds if run else 0,
+        complete=history.tuning is not None
+        and all(lab in (*history.finished, *history.unfinished) for lab in history.delivered),
+        shared=list(history.limits),
+        labs=labs,
+        unfinished=history.unfinished,
+        rounds=history.rounds,
+        final_validation=history.final_score,
+        fusion=history.tuning,
+    )
+
+
+def publish(folder: ServerFolder, run: Run) -> ServerResults:
+    """Write the results and the report into the run's folder, and a copy at the top."""
+    results = summarise(folder)
+    page = render_server(results).encode()
+    for place in (run.folder, folder.path):
+        files.save(place / "results.json", results)
+        files.write_atomically(place / "report.html", page)
+    return results
+
+
+def _local(history: History, lab: str) -> list[str]:
+    if lab not in history.labs:
+        return []
+    return [name for name in history.labs[lab].profile.pins if name not in history.shared_by(lab)]
+
+
+def _live(folder: ServerFolder) -> Live | None:
+    with suppress(FileNotFoundError):
+        live = files.load(Live, folder.live)
+        return live if time.time() - live.time < STALE_S else None
+    return None

@@ -1,0 +1,176 @@
+"""The server's part in a masked sum, kept on disk from the moment at which labs start to reveal shares."""
+
+import secrets
+import time
+from pathlib import Path
+
+from fedleaf_common import files, identity, messages
+from fedleaf_common.arrays import Integers
+from fedleaf_common.messages import Contribution, Failure, LabError, Offered, Shares, Signature
+from fedleaf_common.secure_sum import recovery
+from fedleaf_common.secure_sum.terms import Terms
+from fedleaf_server import cohort
+from fedleaf_server.attendance import Attendance
+from fedleaf_server.exchange import Exchange, Failures, explained
+from fedleaf_server.sums import Adder, LostError, Query, TooFewError, Total, total_of
+
+
+class _Confirmed(files.Stored):
+    """A sum whose labs are settled. It is stored with its totals, `unmasked` or not yet."""
+
+    terms: Terms
+    subject: str
+    survivors: tuple[str, ...]
+    signatures: dict[str, bytes]
+    left_out: dict[str, str]
+    unmasked: bool = False
+
+
+class MaskedSummer:
+    """Labs unmask a query only once, so a restarted server finishes the same sum instead of asking again."""
+
+    def __init__(self, exchange: Exchange, attendance: Attendance, folder: Path) -> None:
+        self._exchange, self._attendance, self._folder = exchange, attendance, folder
+
+    def sum(self, query: Query) -> Total:
+        path = self._path(query.label)
+        if path.exists():
+            state, arrays = files.load_with_arrays(_Confirmed, path)
+            if any(question.subject != state.subject for question in query.questions.values()):
+                raise LostError({})
+        else:
+            state, arrays = _Attempt(self._exchange, self._attendance, query).run()
+            files.save_with_arrays(path, state, arrays)
+        if not state.unmasked:
+            recovery.unmask(arrays, state.terms, state.subject, state.survivors, self._reveal(state, query))
+            files.save_with_arrays(path, state.model_copy(update={"unmasked": True}), arrays)
+        counted = state.terms.counted(state.survivors)
+        return total_of(arrays, state.terms.groups, state.survivors, counted, state.left_out)
+
+    def begun(self, label: str) -> bool:
+        return self._path(label).exists()
+
+    def forget(self, label: str) -> None:
+        self._path(label).unlink(missing_ok=True)
+
+    def _reveal(self, state: _Confirmed, query: Query) -> dict[str, dict[str, bytes]]:
+        """Wait for enough shares: up to the deadline, and beyond it while there are too few labs to go on anyway."""
+        attendance, terms, started = self._attendance, state.terms, time.monotonic()
+        request = messages.Unmask(survivors=state.survivors, signatures=state.signatures)
+        revealed: dict[str, dict[str, bytes]] = {}
+        refused: Failures = {}
+
+        def accept(lab: str, reply: Shares) -> None:
+            _require(reply.shares.keys() == terms.offers.keys())
+            revealed[lab] = reply.shares
+
+        while True:
+            waiting = [lab for lab in state.survivors if lab not in revealed | refused and lab in attendance.members()]
+            failures = self._exchange.ask(dict.fromkeys(waiting, request), Shares, accept, brief=True)
+            if len(revealed) >= terms.threshold:
+                return revealed
+            refused |= {lab: failure for lab, failure in failures.items() if failure == Failure.MASKING}
+            silent = sorted(failures.keys() - refused.keys())
+            overdue = time.monotonic() - started > (attendance.deadline or 0)
+            can_go_on = len(attendance.present()) >= max(terms.floor, query.quorum)
+            if len(revealed) + len(silent) < terms.threshold or (overdue and can_go_on):
+                raise LostError(state.left_out | explained(refused | failures))
+            attendance.wait(f"Unmasking {query.label} needs {', '.join(silent)}.")
+
+    def _path(self, label: str) -> Path:
+        return self._folder / f"{label.replace(' ', '-')}.safetensors"
+
+
+class _Attempt:
+    """The four steps up to the labs' confirmation. Giving up during them reveals nothing."""
+
+    def __init__(self, exchange: Exchange, attendance: Attendance, query: Query) -> None:
+        self._exchange, self._query = exchange, query
+        self._keys = {lab: key for lab, key in attendance.members().items() if lab in query.questions}
+        self._left_out: dict[str, str] = {}
+        self._repeated = False
+
+    def run(self) -> tuple[_Confirmed, dict[str, Integers]]:
+        packets = None
+        while packets is None:  # Masks need every lab's shares, so a lab lost here means fresh keys for the rest.
+            terms = self._open()
+            packets = self._share(terms)
+        adder = self._collect(terms, packets)
+        subject = self._query.questions[adder.labs[0]].subject
+        signatures = self._confirm(terms, subject, adder.labs)
+        state = _Confirmed(
+            terms=terms, subject=subject, survivors=adder.labs, signatures=signatures, left_out=self._left_out
+        )
+        return state, adder.arrays
+
+    def _open(self) -> Terms:
+        labs = [lab for lab in self._query.questions if lab in self._keys and lab not in self._left_out]
+        request = messages.Open(sum_id=secrets.token_hex(16), keys=self._keys)
+        replies: dict[str, Offered] = {}
+
+        def accept(lab: str, reply: Offered) -> None:
+            offer = reply.offer
+            _require((offer.lab, offer.sum_id) == (lab, request.sum_id))
+            _require(identity.verifies(self._keys[lab], offer.statement, offer.signature))
+            replies[lab] = reply
+
+        self._note(self._exchange.ask(dict.fromkeys(labs, request), Offered, accept, brief=True))
+        self._left_out |= cohort.without_distrust({lab: reply.distrusted for lab, reply in sorted(replies.items())})
+        terms = cohort.draw_up({lab: replies[lab].offer for lab in labs if lab not in self._left_out}, self._query)
+        if terms is None:
+            raise self._too_few()
+        return terms
+
+    def _share(self, terms: Terms) -> dict[str, dict[str, bytes]] | None:
+        """Each lab's packets from all the others."""
+        dealt: dict[str, dict[str, bytes]] = {}
+
+        def accept(lab: str, reply: Shares) -> None:
+            _require(reply.shares.keys() == terms.offers.keys())
+            dealt[lab] = reply.shares
+
+        request = messages.Share(terms=terms)
+        failures = self._exchange.ask(dict.fromkeys(terms.offers, request), Shares, accept, brief=True)
+        self._note(failures)
+        return None if failures else {lab: {peer: dealt[peer][lab] for peer in dealt} for lab in dealt}
+
+    def _collect(self, terms: Terms, packets: dict[str, dict[str, bytes]]) -> Adder:
+        query = self._query
+        adder = Adder({name: query.layout[name] for name in (*terms.groups, *terms.counts)})
+
+        def add(lab: str, contribution: Contribution) -> None:
+            query.advance()
+            adder.add(lab, contribution, [name for name in adder.arrays if lab in terms.adding_to(name)])
+
+        questions = {lab: query.questions[lab].model_copy(update={"packets": packets[lab]}) for lab in terms.offers}
+        self._note(self._exchange.ask(questions, Contribution, add))
+        useful = terms.groups or terms.counted(adder.labs)
+        if not (terms.allows(adder.labs) and len(adder.labs) >= query.quorum and useful):
+            raise self._too_few()
+        return adder
+
+    def _confirm(self, terms: Terms, subject: str, survivors: list[str]) -> dict[str, bytes]:
+        signatures, statement = {}, terms.statement(subject, survivors)
+
+        def accept(lab: str, reply: Signature) -> None:
+            _require(identity.verifies(self._keys[lab], statement, reply.signature))
+            signatures[lab] = reply.signature
+
+        request = messages.Confirm(survivors=survivors)
+        failures = self._exchange.ask(dict.fromkeys(survivors, request), Signature, accept, brief=True)
+        if len(signatures) < terms.threshold:
+            self._note(failures)
+            raise self._too_few()
+        return signatures
+
+    def _note(self, failures: Failures) -> None:
+        self._left_out |= explained(failures)
+        self._repeated |= Failure.REPEATED in failures.values()
+
+    def _too_few(self) -> TooFewError:
+        return (LostError if self._repeated else TooFewError)(self._left_out)
+
+
+def _require(well_formed: bool) -> None:
+    if not well_formed:
+        raise LabError(Failure.MALFORMED)

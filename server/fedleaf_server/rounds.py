@@ -1,0 +1,154 @@
+"""One round: sum the labs' changes, check the sum, and apply it or go back to the last good weights."""
+
+import itertools
+from collections.abc import Callable
+from typing import get_args
+
+import numpy as np
+
+from fedleaf_common import messages, names, schedule, updates
+from fedleaf_common.results import RoundSummary
+from fedleaf_server import fedavg, guard
+from fedleaf_server.checkpoint import Backbones
+from fedleaf_server.federation import Federation
+from fedleaf_server.sums import Layout, LostError, Query, TooFewError, Total
+
+VALIDATION: Layout = {"validation": (np.int64, (2,))}
+
+
+def run_round(federation: Federation, number: int, advance: Callable[[], None]) -> None:
+    """Ask until enough labs answer, then store the round."""
+    history, label = federation.history, f"round {number}"
+    for failures in itertools.count(1):
+        resumed = federation.summer.begun(label)
+        unenrolled = {} if resumed else _await_quorum(federation, label)
+        query, request = _query(federation, number, advance)
+        try:
+            with federation.exchange.one_round():
+                total = federation.summer.sum(query)
+            summary = _settle(federation, request, total, unenrolled | total.left_out)
+            break
+        except LostError as error:
+            federation.progress.note(f"Round {number} is lost: too few of its labs could unmask it.")
+            summary = RoundSummary(
+                number=number, left_out=error.left_out, server_steps={}, validation=(0, 0), fate="lost"
+            )
+            break
+        except TooFewError as error:
+            federation.name(unenrolled | error.left_out, label)
+            hint = "" if error.left_out else " A sum needs three labs, unless all join with --allow-two-labs."
+            federation.attendance.wait(f"Too few labs completed {label}.{hint}", failures=failures)
+    federation.name(summary.left_out, label)
+    history.rounds.append(summary)
+    federation.save()
+    federation.summer.forget(label)
+
+
+def collapsed(federation: Federation, total: Total) -> bool:
+    """Judge the current weights by their summed score. Remember them if good, and take them back if they collapsed."""
+    state, history = federation.state, federation.history
+    earlier = [s.validation for s in history.rounds if s.counted == total.counted and not s.collapsed]
+    noise = sum(history.labs[lab].profile.noise ** 2 for lab in total.counted)
+    health = guard.judge(score_of(total), earlier, noise)
+    if health == "good":
+        state.good, history.good_after = state.current, history.after
+    if health != "collapsed" or state.good is None or history.good_after is None:
+        return False
+    state.current = state.good
+    history.rounds = [
+        s.model_copy(update={"fate": "undone"}) if s.number > history.good_after and s.fate == "kept" else s
+        for s in history.rounds
+    ]
+    back = f"after round {history.good_after}" if history.good_after else "that the run began with"
+    federation.progress.note(f"The summed validation score collapsed. Going back to the weights {back}.")
+    return True
+
+
+def _await_quorum(federation: Federation, label: str) -> dict[str, str]:
+    attendance, history = federation.attendance, federation.history
+    while True:
+        unenrolled, present = federation.enrol(), attendance.present()
+        sharing = [lab for lab in federation.members() if history.shared_by(lab)]
+        here = [lab for lab in sharing if lab in present]
+        needed = attendance.quorum
+        if len(here) >= needed:
+            return unenrolled
+        absent = [lab for lab in sharing if lab not in present]
+        remedy = f"Absent: {', '.join(absent)}." if absent else "Invite another lab."
+        attendance.wait(f"{label.capitalize()} needs {needed} labs, and has {len(here)}. {remedy}")
+
+
+def _query(federation: Federation, number: int, advance: Callable[[], None]) -> tuple[Query, messages.Train]:
+    history, pace = federation.history, schedule.pace(number, federation.plan.rounds)
+    alike, offsets = federation.weights()
+    request = messages.Train(
+        **alike,
+        offsets={},
+        number=number,
+        limits={name: reach * pace for name, reach in history.limits.items()},
+        levels=updates.levels_for(sum(enrolled.profile.weight for enrolled in history.labs.values())),
+    )
+    layout: Layout = {**VALIDATION, "trained": (np.int16, (names.SKETCH_SLOTS,))}
+    groups = {}
+    for name in history.limits:
+        for part, span in history.pins[name].parts.items():
+            array = f"{part}/{name}"
+            layout |= {array: (updates.INTEGER, (span.stop - span.start,)), f"energy/{array}": (np.int64, (1,))}
+            groups[array] = groups[f"energy/{array}"] = history.holders(name, part)
+    # Labs that can later tune together are asked side by side, which puts them in the same circles.
+    kinds = {lab: (history.labs[lab].profile.noise > 0, list(history.labs[lab].profile.pins)) for lab in offsets}
+    labs = [lab for lab in sorted(kinds, key=kinds.__getitem__) if history.shared_by(lab)]
+    variants = {tuple(own): request.model_copy(update={"offsets": own}) for own in offsets.values()}
+    questions = {lab: variants[tuple(offsets[lab])] for lab in labs}
+    return Query(request.label, questions, layout, groups, federation.attendance.quorum, advance), request
+
+
+def _settle(federation: Federation, request: messages.Train, total: Total, left_out: dict[str, str]) -> RoundSummary:
+    history = federation.history
+    sums = {name: parts for name in history.limits if (parts := _parts(federation, total, name))}
+    summary = RoundSummary(
+        number=request.number,
+        left_out=left_out,
+        server_steps={},
+        validation=(0, 0),
+        fate="oversized",
+        after=request.after,
+        summed={array: labs for array, labs in total.summed.items() if not array.startswith("energy/")},
+    )
+    sized = ((list(parts.values()), history.pins[name].length) for name, parts in sums.items())
+    if not all(fedavg.plausible(parts, levels=request.levels, size=size) for parts, size in sized):
+        federation.progress.note(f"Round {request.number} is discarded: its sum is larger than clipping allows.")
+        return summary
+    summary = summary.model_copy(update={"validation": score_of(total), "counted": total.counted})
+    if collapsed(federation, total):
+        return summary.model_copy(update={"fate": "undone", "collapsed": True})
+    current, steps = federation.state.current, {}
+    offsets = dict(current.offsets)
+    for name, parts in sums.items():
+        steps[name] = fedavg.server_step(list(parts.values()), at_most=federation.plan.max_server_step)
+        offsets[name] = offsets[name].copy()
+        for part, summed in parts.items():
+            mean = fedavg.weighted_mean(summed, levels=request.levels, limit=request.limits[name])
+            offsets[name][history.pins[name].parts[part]] += np.float32(steps[name]) * mean
+    trained = current.trained.copy()
+    if total.counted and sums.keys() == history.limits.keys():
+        trained[total.arrays["trained"] != 0] = 1
+    federation.state.current = Backbones(offsets, trained)
+    return summary.model_copy(update={"fate": "kept", "server_steps": steps})
+
+
+def _parts(federation: Federation, total: Total, backbone: str) -> dict[messages.Part, fedavg.Summed]:
+    return {
+        part: fedavg.Summed(
+            change=total.arrays[array],
+            energy=int(total.arrays[f"energy/{array}"][0]),
+            weight=sum(federation.history.labs[lab].profile.weight for lab in total.summed[array]),
+        )
+        for part in get_args(messages.Part)
+        if (array := f"{part}/{backbone}") in total.summed
+    }
+
+
+def score_of(total: Total) -> guard.Score:
+    right, scored = total.arrays["validation"].tolist() if total.counted else (0, 0)
+    return right, scored

@@ -1,0 +1,151 @@
+"""Masked rounds under dropouts, kills and distrust."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedleaf_common import wire
+from fedleaf_common.errors import FedleafError
+from fedleaf_server import checkpoint, cohort
+from scripted import CHANGE, KilledError, Scripted, ScriptedLab, labs_named
+
+STEPS = ["open", "share", "round", "confirm", "unmask"]
+
+
+def unlike_labs(count):
+    changes = np.random.default_rng(count).normal(0, 1e-3, (count, 4)).astype(np.float32)
+    return {f"lab{i}": ScriptedLab(f"lab{i}", change=change, weight=2 ** (i % 3)) for i, change in enumerate(changes)}
+
+
+@st.composite
+def dropouts(draw):
+    count = draw(st.integers(4, 8))
+    spare = count - max(3, 2 * count // 3 + 1)
+    lost = st.tuples(st.sampled_from(STEPS), st.sampled_from([True, "reply"]))
+    return count, draw(st.dictionaries(st.sampled_from(list(unlike_labs(count))), lost, max_size=spare))
+
+
+@given(dropouts())
+def test_a_masked_round_equals_the_plain_one_whoever_drops_out_at_whichever_step(case):
+    count, drops = case
+
+    def fault(lab, step, number):
+        return lab in drops and step in STEPS[STEPS.index(drops[lab][0]) :] and drops[lab][1]
+
+    absent = {lab for lab, (step, _) in drops.items() if step in STEPS[:3]}
+    with tempfile.TemporaryDirectory() as scratch:
+        masked = Scripted(Path(scratch, "m"), unlike_labs(count), masked=True, fault=fault, patience=1).coordinate(1)
+        plain = Scripted(Path(scratch, "p"), unlike_labs(count), fault=lambda lab, s, _: lab in absent and s == "round")
+        assert np.array_equal(masked.current.offsets["net"], plain.coordinate(1).current.offsets["net"])
+    assert masked.history.rounds[0].left_out.keys() == absent
+
+
+@pytest.mark.parametrize("step", STEPS[:4])
+def test_a_federation_of_three_reveals_nothing_without_one_lab_and_waits_for_it(tmp_path, step):
+    def fault(lab, at, number):
+        return (lab, at) == ("c", step) and len(run.waits) < 2
+
+    run = Scripted(tmp_path, labs_named("abc"), masked=True, fault=fault, patience=1)
+    with pytest.raises(FedleafError, match="Too few labs completed round 1"):
+        run.coordinate()
+    assert run.answered("unmask") == []
+    assert run.coordinate().current.offsets["net"] == pytest.approx(2 * CHANGE, abs=1e-5)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_server_and_labs_killed_at_any_step_lose_no_round_and_count_none_twice(tmp_path, step):
+    def kill(lab, at, number):
+        if (lab, at, number) == ("c", step, 2):
+            raise KilledError
+
+    with pytest.raises(KilledError):
+        Scripted(tmp_path, labs_named("abc"), masked=True, fault=kill).coordinate(3)
+    labs = labs_named("abc")
+    state = Scripted(tmp_path, labs, masked=True).coordinate(3)
+    assert [(summary.number, summary.fate) for summary in state.history.rounds] == [(n, "kept") for n in (1, 2, 3)]
+    assert state.current.offsets["net"] == pytest.approx(3 * CHANGE, abs=2e-5)
+    assert labs["a"].trained == ([3] if step == "unmask" else [2, 3])
+
+
+def test_the_unmasking_waits_for_a_lab_that_it_needs(tmp_path):
+    def fault(lab, step, number):
+        return (lab, step) == ("c", "unmask") and not run.waits
+
+    run = Scripted(tmp_path, labs_named("abc"), masked=True, fault=fault, patience=1)
+    assert run.coordinate().current.offsets["net"] == pytest.approx(2 * CHANGE, abs=1e-5)
+    assert run.waits == ["Unmasking round 1 needs c."]
+
+
+@pytest.mark.parametrize("run_id", ["run", "another run with the same seed"])
+def test_a_round_cannot_be_summed_again_without_one_of_its_labs(tmp_path, run_id):
+    Scripted(tmp_path, labs_named("abcd"), masked=True).coordinate(1)
+    (tmp_path / checkpoint.FILE_NAME).unlink()
+    again = Scripted(tmp_path, labs_named("abc"), masked=True, run=run_id)
+    with pytest.raises(FedleafError, match="nothing was learned"):
+        again.coordinate(1)
+    assert again.answered("round") == again.answered("unmask") == []
+
+
+def test_counts_are_summed_only_over_whole_circles(tmp_path):
+    """Each lab scores its own power of two of photos, so a total shows exactly who is in it."""
+    labs = {name: ScriptedLab(name, score=lambda _, n=2**i: (n, n)) for i, name in enumerate("abcdefg")}
+    offline = {("g", 1), ("b", 3)}
+    run = Scripted(
+        tmp_path, labs, masked=True, away=lambda *at: at in offline, fault=lambda *at: at == ("e", "round", 4)
+    )
+    rounds = run.coordinate(5).history.rounds
+    assert [summary.validation[1] for summary in rounds] == [0b111111, 0b111111, 0b111000, 0, 0b111111]
+    assert [len(summary.summed["tail/net"]) for summary in rounds] == [6, 7, 6, 6, 7]
+
+
+def test_a_circle_whose_first_sum_failed_is_dealt_again(tmp_path):
+    run = Scripted(tmp_path, labs_named("abcd"), masked=True, fault=lambda lab, step, _: (lab, step) == ("d", "round"))
+    run.away = lambda lab, number: lab == "d" and number > 1
+    history = run.coordinate().history
+    assert [summary.counted for summary in history.rounds] == [[], ["a", "b", "c"]]
+    assert list(history.unfinished) == ["d"]
+
+
+def test_a_lab_that_missed_the_end_gets_its_model_when_the_server_starts_again(tmp_path):
+    Scripted(tmp_path, labs_named("abcd"), masked=True, away=lambda lab, number: lab == "d" and number > 1).coordinate()
+    history = Scripted(tmp_path, labs_named("abcd"), masked=True, away=lambda lab, _: lab != "d").coordinate().history
+    assert (history.finished, history.unfinished, len(history.rounds)) == (["a", "b", "c", "d"], {}, 2)
+
+
+def test_two_labs_work_together_only_if_both_allow_it(tmp_path):
+    with pytest.raises(FedleafError, match="--allow-two-labs"):
+        Scripted(tmp_path, labs_named("a", min_labs=2) | labs_named("b"), masked=True).coordinate()
+    shutil.rmtree(tmp_path)
+    state = Scripted(tmp_path, labs_named("ab", min_labs=2), masked=True).coordinate()
+    assert state.current.offsets["net"] == pytest.approx(2 * CHANGE, abs=1e-5)
+
+
+def test_a_lab_whose_key_is_not_trusted_is_left_out(tmp_path):
+    labs = labs_named("abc", accept=lambda keys: {lab: key for lab, key in keys.items() if lab != "x"}) | labs_named(
+        "x"
+    )
+    summary = Scripted(tmp_path, labs, masked=True).coordinate().history.rounds[0]
+    assert summary.summed["tail/net"] == ["a", "b", "c"]
+    assert summary.left_out == {"x": "its key awaits `fedleaf client trust` at a, b, c"}
+    assert cohort.without_distrust({"a": ["b", "c"], "b": [], "c": []}) == {"a": "it has not accepted the keys of b, c"}
+
+
+def test_equal_values_never_look_alike_on_the_wire(tmp_path):
+    run = Scripted(tmp_path, labs_named("abc"), masked=True)
+    run.coordinate()
+    sent = [wire.arrays_of(reply.content) for _, step, reply in run.replies if step == "round"]
+    assert len({arrays["arrays/validation"].data for arrays in sent}) == len(sent) == 6
+    assert all(np.count_nonzero(arrays["arrays/trained"].numpy()) > 16_000 for arrays in sent)
+
+
+def test_a_server_cannot_switch_masking_off(tmp_path):
+    run = Scripted(tmp_path, labs_named("abc"), masked=True)
+    run.masked = False
+    with pytest.raises(FedleafError, match="Too few labs"):
+        run.coordinate()
+    assert run.answered("round") == []
