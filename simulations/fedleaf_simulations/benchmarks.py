@@ -26,6 +26,12 @@ from fedleaf_common.results import Results
 
 _CROPS = {"groundnut": "groundnut/*", "coffee": "coffee/*", "beans": "beans/*", "tomato": "plantvillage/Tomato___*"}
 _OTHER_CROPS = {crop.lower(): f"plantvillage/{crop}___*" for crop in ("Apple", "Corn", "Pepper_bell", "Potato")}
+_WIDE = """
+import numpy, runpy
+from fedleaf_common import updates
+updates.INTEGER, updates.TOP, updates.OFFSET = numpy.int32, 2**22, numpy.float32
+runpy.run_module("fedleaf")
+"""
 _TRAIN = 20
 _TEST, _DEVELOPMENT = slice(60, 100), slice(100, 130)
 
@@ -36,6 +42,7 @@ class Scenario(StrEnum):
     LACKING = "lacking"
     NEVER_MEET = "never-meet"
     TWO = "two"
+    THREE = "three"
     UNEQUAL = "unequal"
     UNEQUAL_APART = "unequal-apart"
 
@@ -92,14 +99,16 @@ def _holdings(scenario: Scenario, leaves: Path, scored: slice) -> Iterator[_Hold
             return _equal_labs(leaves, scored, _CROPS, 3, lambda lab, index: index % 3 == lab)
         case Scenario.NEVER_MEET:
             return _equal_labs(leaves, scored, _CROPS, 3, lambda lab, index: index == min(lab, 1))
-        case Scenario.TWO:
-            return _equal_labs(leaves, scored, {"groundnut": _CROPS["groundnut"]}, 2, lambda lab, index: False)
+        case Scenario.TWO | Scenario.THREE:
+            labs = 2 if scenario is Scenario.TWO else 3
+            return _equal_labs(leaves, scored, {"groundnut": _CROPS["groundnut"]}, labs, lambda lab, index: False)
         case Scenario.UNEQUAL | Scenario.UNEQUAL_APART:
             return _unequal_labs(leaves, scored, overlap=scenario is Scenario.UNEQUAL)
 
 
-def _lay_out(holdings: Iterator[_Holding], root: Path) -> None:
-    for holding in holdings:
+def lay_out(scenario: Scenario, leaves: Path, root: Path, *, development: bool = False) -> list[Path]:
+    """Copy a scenario's photos into a folder for each lab."""
+    for holding in _holdings(scenario, leaves, _DEVELOPMENT if development else _TEST):
         for side, photos in (("train", holding.train), ("test", holding.test)):
             folder = root / holding.lab / side / holding.label
             folder.mkdir(parents=True)
@@ -107,6 +116,7 @@ def _lay_out(holdings: Iterator[_Holding], root: Path) -> None:
                 shutil.copy(photo, folder)
         if holding.crop:
             (root / holding.lab / "lab.toml").write_text(f'crop = "{holding.crop}"\n')
+    return sorted(root.iterdir())
 
 
 def _summary(results: Results) -> dict[str, object]:
@@ -137,12 +147,14 @@ def main(
     out: Path,
     options: Annotated[list[str] | None, typer.Argument()] = None,
     development: Annotated[bool, typer.Option(help="Score spare photos, not test photos, to choose settings.")] = False,
+    wide: Annotated[bool, typer.Option(help="Send weights in 32 bits, to see what 16 cost.")] = False,
 ) -> None:
     if out.exists():
         raise typer.BadParameter(f"{out} exists, and a resumed run's time would mislead. Give a new folder.")
     with tempfile.TemporaryDirectory() as scratch:
-        _lay_out(_holdings(scenario, leaves, _DEVELOPMENT if development else _TEST), Path(scratch))
-        command = [sys.executable, "-m", "fedleaf", "simulate", *map(str, Path(scratch).iterdir()), "--out", str(out)]
+        labs = lay_out(scenario, leaves, Path(scratch), development=development)
+        program = ["-c", _WIDE] if wide else ["-m", "fedleaf"]
+        command = [sys.executable, *program, "simulate", *map(str, labs), "--out", str(out)]
         started = time.monotonic()
         subprocess.run([*command, *(options or [])], check=True, stdout=sys.stderr)
         seconds = time.monotonic() - started

@@ -1,0 +1,64 @@
+"""The coordinator's commands that need no running server."""
+
+import pytest
+
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.reports.page import render_server
+from fedleaf_common.results import RoundSummary
+from fedleaf_server.checkpoint import Checkpoint
+from fedleaf_server.deployment.folder import ServerFolder
+from fedleaf_server.deployment.seasons import Wishes, choose_run
+from processes import Site
+
+
+@pytest.mark.parametrize("host", ["", "0.0.0.0", "https://leaves.example.org", "leaves.example.org:8443", "a b"])
+def test_a_host_that_labs_cannot_dial_is_refused(tmp_path, host):
+    with pytest.raises(FedleafError, match="Labs cannot dial"):
+        ServerFolder(tmp_path / "server").create(host, 8443)
+    assert not (tmp_path / "server").exists()
+
+
+def test_neither_init_nor_renew_replaces_the_authority_that_labs_pinned(tmp_path):
+    server = ServerFolder(tmp_path)
+    server.create("Leaves.Example.org", 8443)
+    authority, certificate = server.certificates.authority.read_text(), server.certificates.server.read_text()
+    server.create("leaves.example.org", 8443)
+    with pytest.raises(FedleafError, match="already holds the server"):
+        server.create("::1", 8443)
+    server.renew("::1")
+    assert (server.site.address, server.certificates.authority.read_text()) == ("[::1]:8443", authority)
+    assert server.certificates.server.read_text() != certificate
+
+
+def test_an_invite_overwrites_no_other_file_and_the_server_keeps_no_token(tmp_path):
+    site = Site(tmp_path).init()
+    token = site.invite("north").token
+    assert token not in (site.server.path / "roster.json").read_text()
+    for lab, name, problem in [("south", "north.invite", "already exists"), ("North", "x", "already a lab north")]:
+        with pytest.raises(FedleafError, match=problem):
+            site.server.invite(lab, tmp_path / name, 1)
+    assert list(site.status().labs) == ["north"]
+
+
+def test_a_labs_name_stays_text(tmp_path):
+    site = Site(tmp_path).init()
+    site.server.invite("../<script>Ngaoundéré", tmp_path / "invite", 1)
+    assert "../&lt;script&gt;Ngaoundéré" in render_server(site.status())
+    with pytest.raises(FedleafError, match="no name for a lab"):
+        site.server.invite("red\x1b[31m", tmp_path / "other", 1)
+
+
+def test_a_run_takes_new_settings_only_until_it_has_a_round(tmp_path):
+    first = choose_run(tmp_path, Wishes(rounds=9))
+    changed = choose_run(tmp_path, Wishes(rounds=5, deadline=60))
+    assert (changed.number, changed.plan.rounds) == (1, 5)
+    assert changed.manifest.briefing.run_id != first.manifest.briefing.run_id
+    state = Checkpoint.load(changed.folder)
+    state.history.rounds.append(RoundSummary(number=1, left_out={}, server_steps={}, validation=(0, 0), fate="lost"))
+    state.save(changed.folder)
+    assert choose_run(tmp_path, Wishes(next_season=True)) == changed
+    with pytest.raises(FedleafError, match=r"has --rounds 5.*--start-over"):
+        choose_run(tmp_path, Wishes(rounds=9))
+    fresh = choose_run(tmp_path, Wishes(start_over=True))
+    assert (fresh.number, fresh.plan.seed, fresh.manifest.rules.deadline) == (2, 1, 60)
+    assert len(changed.history.rounds) == 1
