@@ -38,6 +38,8 @@ class ScriptedLab:
     min_labs: int = 3
     accept: object = dict
     weight: int = 1
+    names_classes: bool = True
+    best: float = 0
     progress: Progress = field(default_factory=Progress)
     masker: Masker = None
     delivered: messages.Deliver = None
@@ -50,8 +52,8 @@ class ScriptedLab:
     def train(self, request):
         self.trained.append(request.number)
         arrays = {
-            "trained": names.blinded(names.sketch([self.name])),
-            "validation": np.array(self.score(request.offsets)),
+            "trained": names.blinded(names.sketch([self.name] * self.names_classes)),
+            **self.health(request.offsets),
         }
         for name in self.pins.keys() & request.pins.keys():
             change = updates.encode(self.change, limit=request.limits[name], levels=request.levels, weight=self.weight)
@@ -59,6 +61,11 @@ class ScriptedLab:
                 arrays[f"{part}/{name}"] = piece = change[PIN.parts[part]]
                 arrays[f"energy/{part}/{name}"] = np.array([updates.energy(piece, self.weight)])
         return messages.Contribution(arrays=self.alter(request, arrays))
+
+    def health(self, offsets):
+        right, scored = self.score(offsets)
+        self.best = max(self.best, right / scored)
+        return {"validation": np.array([right, scored]), "fall": np.array([round(100 * (self.best - right / scored))])}
 
     def deliver(self, request):
         self.delivered = request
@@ -73,9 +80,7 @@ ANSWERS = app._ANSWERS | {
     messages.Describe: ScriptedLab.describe,
     messages.Train: ScriptedLab.train,
     messages.Deliver: ScriptedLab.deliver,
-    messages.Review: lambda lab, _: messages.Contribution(
-        arrays={"validation": np.array(lab.score(lab.delivered.offsets))}
-    ),
+    messages.Review: lambda lab, _: messages.Contribution(arrays=lab.health(lab.delivered.offsets)),
     messages.ScoreMembers: lambda lab, _: _counts(len(lab.pins), fusion_choice.MEMBER_COLUMNS),
     messages.ScoreFusions: lambda _, request: _counts(len(request.candidates), 6),
     messages.Finish: lambda *_: messages.Done(),
@@ -141,6 +146,9 @@ class Scripted(InProcessGrid):
 
     def gather(self, labs):
         pass
+
+    def await_any(self, labs):
+        return bool(labs & self.present().keys())
 
     def answered(self, step):
         return [lab for lab, kind, reply in self.replies if kind == step and not reply.has_error()]

@@ -59,7 +59,7 @@ def start(
         float | None, Option(metavar="SECONDS", help="A lab's time per round.  [default: 3600]")
     ] = None,
     next_season: Annotated[bool, Option("--next-season", help="Start a new run from the last backbones.")] = False,
-    start_over: Annotated[bool, Option("--start-over", help="Give up an unfinished run for a new one.")] = False,
+    start_over: Annotated[bool, Option("--start-over", help="Give up the unfinished run for a new one.")] = False,
     listen: Annotated[str | None, Option(metavar="ADDRESS", help="Listen on this local address only.")] = None,
 ) -> None:
     """Run the federation until it is complete, or resume it."""

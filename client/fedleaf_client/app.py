@@ -22,7 +22,7 @@ _ANSWERS: dict[type[Request], _Answer] = {
     messages.ScoreMembers: Lab.score_members,
     messages.ScoreFusions: Lab.score_fusions,
     messages.Finish: Lab.finish,
-    messages.Open: lambda lab, request: _masker(lab).open(request, lab.weight),
+    messages.Open: lambda lab, request: _masker(lab).open(request, lab.weight, names_classes=lab.names_classes),
     messages.Share: lambda lab, request: _masker(lab).share(request),
     messages.Confirm: lambda lab, request: _masker(lab).confirm(request),
     messages.Unmask: lambda lab, request: _masker(lab).unmask(request),

@@ -21,7 +21,7 @@ from fedleaf_common.results import Kind
 if TYPE_CHECKING:
     from fedleaf_client.privacy.releases import Releases
 
-_MIN_LEVELS = 30
+_MIN_LEVELS = 2
 _WORKING_FILES: dict[Kind, str] = {"federated": "federated.safetensors", "alone": "alone.safetensors"}
 
 
@@ -53,6 +53,10 @@ class Lab:
     def parts(self) -> tuple[Part, ...]:
         return ("projection",) if self.privacy else ("tail", "projection")
 
+    @property
+    def names_classes(self) -> bool:
+        return not self.learner.workshop.plan.local_heads
+
     def describe(self, request: messages.Describe) -> messages.Profile:
         workshop = self.learner.workshop
         return messages.Profile(
@@ -70,47 +74,48 @@ class Lab:
             raise LabError(Failure.OTHER_BACKBONE)
         if not request.after < request.number <= learner.workshop.plan.rounds:
             raise LabError(Failure.POLICY, "The server asked for a round beyond those that it announced.")
-        self._require_fine_scale(request, offsets)
+        if self.masker:
+            self._require_fine_scale(request, offsets)
         heads = track.heads_for(request.number)
-        score = track.validate(offsets, request.after)
+        self._score(track, offsets, request)
         changes, loss = (self.privacy or learner).train(offsets, request.number, heads)
         arrays = self._encoded(changes, request)
         track.trained(request.number, loss)
         track.save()
         # The filter speaks for every shared backbone, so only a lab that trains them all can add to it.
-        named = offsets.keys() == request.pins.keys() and not heads
+        named = offsets.keys() == request.pins.keys() and self.names_classes
         trained = names.sketch(learner.collection.classes[label].key for label in learner.own if named)
-        arrays |= {"trained": names.blinded(trained), "validation": self._released(score, offsets)}
-        return Contribution(arrays=arrays)
+        return Contribution(arrays=arrays | {"trained": names.blinded(trained)} | self._health(track, offsets))
 
     def deliver(self, request: messages.Deliver) -> messages.Receipt:
         """A lab that came too late to train can still use backbones into which others trained all its classes."""
         messages.expect(request.trained, np.int16, names.SKETCH_SLOTS)
         learner, track, shared = self.learner, self._track("federated"), self._offsets(request)
         track.offsets = {n: offset for n, offset in shared.items() if n in request.contributed} or shared
-        by_name = bool(shared) and not track.heads
+        by_name = bool(shared) and self.names_classes
         known = {
             i for i, c in enumerate(learner.collection.classes) if by_name and names.in_sketch(c.key, request.trained)
         }
         if shared and not shared.keys() & set(request.contributed) and not known.issuperset(learner.own):
             raise LabError(Failure.NOT_TRAINED)
         track.log.predictable = sorted(known.union(learner.own))
-        track.validate(track.offsets, request.after)
+        track.log.delivered = request.identity
+        self._score(track, track.offsets, request)
         track.save()
         return messages.Receipt(tunes=not self.privacy and self._tuning_scores(track) is not None)
 
     def review(self, request: messages.Review) -> Contribution:
-        track = self._track("federated")
-        if not track.offsets or track.log.after != request.after:
+        track = self._delivered(request)
+        if request.after > self.learner.workshop.plan.rounds:
             raise LabError(Failure.MALFORMED)
-        return Contribution(arrays={"validation": self._released(track.log.score, track.offsets)})
+        return Contribution(arrays=self._health(track, track.offsets))
 
     def score_members(self, request: messages.ScoreMembers) -> Contribution:
-        scores = self._scores_for_server()
+        scores = self._scores_for_server(request)
         return Contribution(arrays={"counts": fusion_choice.member_sums(scores.probabilities, scores.truth)})
 
     def score_fusions(self, request: messages.ScoreFusions) -> Contribution:
-        scores = self._scores_for_server()
+        scores = self._scores_for_server(request)
         if any(len(candidate.weights) != len(scores.probabilities) for candidate in request.candidates):
             raise LabError(Failure.MALFORMED)
         counts = fusion_choice.count(request.candidates, scores.probabilities, scores.truth)
@@ -151,15 +156,17 @@ class Lab:
                     raise LabError(Failure.MALFORMED)
                 offsets[name] = np.zeros(backbone.pin.length, updates.OFFSET) if sent is None else sent
                 messages.expect(offsets[name], updates.OFFSET, backbone.pin.length)
+                if sent is not None and not (sent.any() and np.isfinite(sent).all()):
+                    raise LabError(Failure.MALFORMED)
         return offsets
 
     def _require_fine_scale(self, request: messages.Train, backbones: Iterable[str]) -> None:
         """On too coarse a scale this lab's change would round to zero, and leave a peer's alone in the sum."""
         workshop = self.learner.workshop
-        pace = schedule.pace(request.number, workshop.plan.rounds)
+        training, pace = workshop.recipe.training, schedule.pace(request.number, workshop.plan.rounds)
         for name in backbones:
-            reach = pace * updates.reach(workshop.backbones[name].member, workshop.recipe.training)
-            if request.levels * reach / request.limits[name] < _MIN_LEVELS:
+            rate = min(workshop.backbones[name].member.learning_rate, training.projection_learning_rate)
+            if request.levels * pace * rate * training.min_steps / request.limits[name] < _MIN_LEVELS:
                 raise LabError(Failure.POLICY, f"The server's scale for {name} is too coarse for this lab's recipe.")
 
     def _encoded(self, changes: Mapping[str, Floats], request: messages.Train) -> dict[str, Integers]:
@@ -171,16 +178,33 @@ class Lab:
                 arrays[f"energy/{part}/{name}"] = np.array([updates.energy(piece, self.weight)], np.int64)
         return arrays
 
-    def _released(self, score: tuple[int, int], offsets: Mapping[str, Floats]) -> Integers:
-        return np.array(self.privacy.counts(score, offsets) if self.privacy else score, np.int64)
+    def _score(self, track: Track, offsets: Mapping[str, Floats], request: messages.Weights) -> None:
+        track.validate(offsets, request.after)
+        if not request.all_moved:
+            track.log.score = 0, 0
+
+    def _health(self, track: Track, offsets: Mapping[str, Floats]) -> dict[str, Integers]:
+        """What the server needs to notice a collapse."""
+        right, scored = score = track.log.score
+        if self.privacy:
+            return {"validation": np.array(self.privacy.counts(score, offsets), np.int64)}
+        fall = round(100 * (track.log.best - right / scored)) if scored else 0
+        return {"validation": np.array(score, np.int64), "fall": np.array([fall], np.int64)}
+
+    def _delivered(self, request: messages.AboutDelivered) -> Track:
+        """A working file of format 1 does not say which delivery it holds."""
+        track = self._track("federated")
+        if not track.offsets or track.log.delivered not in (None, request.delivered):
+            raise LabError(Failure.MALFORMED)
+        return track
 
     def _tuning_scores(self, track: Track) -> Scores | None:
         scores, whole = track.validation(), track.offsets.keys() == self.learner.workshop.backbones.keys()
         return scores if whole and len(scores.truth) else None
 
-    def _scores_for_server(self) -> Scores:
+    def _scores_for_server(self, request: messages.AboutDelivered) -> Scores:
         """A lab with nothing to add refuses: zeros would pass for cover, and leave its peers' counts exposed."""
-        scores = None if self.privacy else self._tuning_scores(self._track("federated"))
+        scores = None if self.privacy else self._tuning_scores(self._delivered(request))
         if scores is None:
             raise LabError(Failure.POLICY, "The server asked for fusion counts, which this lab does not give.")
         return scores

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from fedleaf_client.key import lab_key
 from fedleaf_common import files, identity, messages, updates
 from fedleaf_common.messages import Contribution, Failure, LabError, Question
@@ -21,7 +23,7 @@ _STATE_FILE = "masking.json"
 
 
 class _State(files.Stored, frozen=False):
-    """`spent` marks the answers that were unmasked, and `pending` those in the current sum.
+    """`spent` marks the answers that the lab agreed to have unmasked, and `pending` those in the current sum.
 
     The lab is bound to `circle` for as long as the photos that it counts keep the digest `basis`.
     """
@@ -47,7 +49,7 @@ class Masker:
         if basis != self._state.basis:
             self._state.circle, self._state.basis = (), basis
 
-    def open(self, request: messages.Open, weight: int) -> messages.Offered:
+    def open(self, request: messages.Open, weight: int, *, names_classes: bool = True) -> messages.Offered:
         """A new sum destroys the secrets of the last, so a sum that was given up can never be unmasked later."""
         state, peers = self._state, {lab: key for lab, key in request.keys.items() if lab != self._lab}
         keys = self._accept(peers) | {self._lab: identity.public_pem(self.key)}
@@ -56,7 +58,9 @@ class Masker:
                 Participant(lab=self._lab, run=self._run_id, sum_id=request.sum_id, keys=keys),
                 [],
             )
-            offer = state.participant.open(self.key, weight=weight, min_labs=self.min_labs, circle=state.circle)
+            offer = state.participant.open(
+                self.key, weight=weight, min_labs=self.min_labs, circle=state.circle, names_classes=names_classes
+            )
         return messages.Offered(offer=offer, distrusted=sorted(peers.keys() - keys.keys()))
 
     def share(self, request: messages.Share) -> messages.Shares:
@@ -64,13 +68,15 @@ class Masker:
             return messages.Shares(shares=self._participant.share(request.terms))
 
     def contribute(self, question: Question, answer: Callable[[], Contribution]) -> Contribution:
-        state, marks = self._state, self._marks(question)
         with self._step():
             terms = self._participant.receive(question.packets)
+        state, marks = self._state, self._marks(question, terms)
         self._admit(question, terms, marks)
         arrays = answer().arrays
         if set(terms.counts) != arrays.keys() & {"trained", "validation", "counts"}:
             raise LabError(Failure.POLICY, "The server asked for counts without the mask that guards them.")
+        if isinstance(question, messages.Train) and "trained" in arrays and not self._filter_has_cover(question, terms):
+            arrays = arrays | {"trained": np.zeros_like(arrays["trained"])}
         with self._step():
             masked = self._participant.contribute(arrays, question.subject)
             state.pending, state.circle = marks, terms.circle_of(self._lab) or state.circle
@@ -80,14 +86,16 @@ class Masker:
 
     def confirm(self, request: messages.Confirm) -> messages.Signature:
         with self._step():
-            return messages.Signature(signature=self._participant.confirm(self.key, request.survivors))
+            signature = self._participant.confirm(self.key, request.survivors)
+            self._spend()
+        return messages.Signature(signature=signature)
 
     def unmask(self, request: messages.Unmask) -> messages.Shares:
         state = self._state
         with self._step():
             participant = self._participant
             shares = participant.unmask(request.survivors, request.signatures)
-            state.spent += [mark for mark in state.pending if mark not in state.spent]
+            self._spend()
             newly_bound = participant.offer is not None and not participant.offer.circle
             if newly_bound and not set(state.circle) <= set(request.survivors):
                 state.circle = ()  # Its first sum stays masked for ever, so nothing binds the lab to it.
@@ -110,13 +118,23 @@ class Masker:
             if sum(count for mark, count in asked.items() if mark.startswith(f"{self._run_id} ")) > MAX_CANDIDATES:
                 raise LabError(Failure.POLICY, f"The server asked for more than {MAX_CANDIDATES} fusion candidates.")
 
-    def _marks(self, question: Question) -> list[str]:
+    def _marks(self, question: Question, terms: Terms) -> list[str]:
         """Training is repeatable, so a round from the same weights and seed is the same answer even in another run."""
         marks = [f"{self._run_id} {question.label}"]
         if isinstance(question, messages.Train):
-            start = ascii((self._seed, question.number, sorted(question.digests.items())))
-            marks.append(hashlib.sha256(start.encode()).hexdigest())
+            own = [name for name in question.pins if self._lab in terms.groups.get(f"projection/{name}", ())]
+            starts = (ascii((self._seed, question.number, question.pins[n], question.digests.get(n))) for n in own)
+            marks += [hashlib.sha256(start.encode()).hexdigest() for start in starts]
         return marks
+
+    def _filter_has_cover(self, question: messages.Train, terms: Terms) -> bool:
+        """Whether enough of this lab's circle add their classes to the filter for none to stand out."""
+        groups = [terms.groups.get(f"projection/{name}", ()) for name in question.pins]
+        naming = [lab for lab in terms.circle_of(self._lab) if terms.offers[lab].names_classes]
+        return sum(all(lab in group for group in groups) for lab in naming) >= terms.floor
+
+    def _spend(self) -> None:
+        self._state.spent += [mark for mark in self._state.pending if mark not in self._state.spent]
 
     @property
     def _participant(self) -> Participant:

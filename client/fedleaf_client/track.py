@@ -20,7 +20,8 @@ _STAND_INS = 100
 
 
 class _Log(files.Stored, frozen=False):
-    """`scored` names the members in the stored logits (None: all), and `score` is that of the weights `after` a round.
+    """`scored` names the members in the stored logits (None: all), and `delivered` identifies the final weights.
+    `score` is that of the last weights scored, and `best` the highest accuracy of any.
 
     With local heads, the file holds them as they were before and after the round `heads_round`.
     """
@@ -29,8 +30,9 @@ class _Log(files.Stored, frozen=False):
     curve: dict[int, CurvePoint]
     predictable: list[int]
     scored: list[str] | None = None
-    after: int | None = None
+    delivered: str | None = None
     score: tuple[int, int] = (0, 0)
+    best: float = 0
     heads_round: int = 0
 
 
@@ -79,8 +81,8 @@ class Track:
     def trained(self, number: int, loss: float) -> None:
         self.log.curve[number] = CurvePoint(loss=loss)
 
-    def validate(self, offsets: Offsets, after: int) -> tuple[int, int]:
-        """Score the weights that round `after` gave. Returns the photos that the soft vote got right, and all.
+    def validate(self, offsets: Offsets, after: int) -> None:
+        """Score the weights that round `after` gave: the photos that the soft vote gets right, and all.
 
         Only scores of unseen photos are kept for choices. Those of trained ones still show a collapse, so a lab with
         no validation photos scores some training photos.
@@ -88,9 +90,9 @@ class Track:
         learner, log = self._learner, self.log
         stand_ins = [] if learner.workshop.plan.epsilon else learner.collection.on("train")[:_STAND_INS]
         photos = learner.validation or stand_ins
-        log.after, log.score = after, (0, 0)
+        log.score = 0, 0
         if not photos or not any(offset.any() for offset in offsets.values()):
-            return log.score
+            return
         logits = learner.logits(offsets, self.heads, photos)
         right = fuse(soft_vote(len(logits)), _probabilities(logits, learner.own)).argmax(-1) == learner.truth(photos)
         if learner.validation and learner.holds_out(after):
@@ -99,8 +101,7 @@ class Track:
                 log.curve[after] = log.curve.get(after, CurvePoint()).model_copy(
                     update={"accuracy": float(right.mean())}
                 )
-        log.score = int(right.sum()), len(right)
-        return log.score
+        log.score, log.best = (int(right.sum()), len(right)), max(log.best, float(right.mean()))
 
     def complete_from(self, alone: "Track") -> None:
         """Take from the lab's own training the members that no other labs shared. This is not saved."""

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -92,6 +92,13 @@ def load_with_arrays(kind: type[S], path: Path, only: Iterable[str] = ()) -> tup
             return record, {name: file.get_tensor(name) for name in only or file.keys()}
     except (safetensors.SafetensorError, KeyError, TypeError) as error:
         raise _damaged(path) from error
+
+
+def make_private(folder: Path) -> None:
+    """Create a folder if need be, and close it to other users where the file system and its owner allow."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(PermissionError):
+        folder.chmod(0o700)
 
 
 @contextmanager

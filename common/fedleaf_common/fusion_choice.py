@@ -9,11 +9,11 @@ from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.comparison import clearly_better, disagreements
 from fedleaf_common.files import Record
 from fedleaf_common.fusion import Fusion, fuse, soft_vote
+from fedleaf_common.seeds import derive_seed
 
 COUNT_COLUMNS = ("tp", "fp", "fn", "tn", "wins", "losses")
 _FOLDS = 5
-_UNIT = 10**6
-MEMBER_COLUMNS = 3 + 2 * _FOLDS
+MEMBER_COLUMNS = 2 * _FOLDS
 
 
 class Trial(Record):
@@ -49,25 +49,22 @@ def count(candidates: Sequence[Fusion], probabilities: Floats, truth: Integers) 
 
 
 def member_sums(probabilities: Floats, truth: Integers) -> Integers:
-    """Per member: 1, accuracy and its square in millionths, then right answers and photos in each of five folds."""
-    sums = np.zeros((len(probabilities), MEMBER_COLUMNS), np.int64)
-    if len(truth):
-        fold = np.arange(len(truth)) % _FOLDS
-        for row, right in zip(sums, probabilities.argmax(-1) == truth, strict=True):
-            moments = [1, round(right.mean() * _UNIT), round(right.mean() ** 2 * _UNIT)]
-            row[:] = [*moments, *np.bincount(fold[right], minlength=_FOLDS), *np.bincount(fold, minlength=_FOLDS)]
-    return sums
+    """Per member: right answers, then photos, in each of five random folds.
+
+    A lab's own accuracy is not among them: from the sums of three labs' and of their squares, each could be solved for.
+    """
+    fold = np.random.default_rng(derive_seed(*truth.tolist())).integers(_FOLDS, size=len(truth))
+    photos = np.bincount(fold, minlength=_FOLDS)
+    rows = [[*np.bincount(fold[right], minlength=_FOLDS), *photos] for right in probabilities.argmax(-1) == truth]
+    return np.array(rows, np.int64)
 
 
 def member_spread(sums: Integers) -> tuple[Floats, Floats]:
-    """Each member's mean accuracy and sample deviation: across labs, or across folds if there are under three labs."""
-    labs, first, second = int(sums[0, 0]), sums[:, 1] / _UNIT, sums[:, 2] / _UNIT
-    if labs < 3:
-        right, photos = sums[:, 3 : 3 + _FOLDS], sums[:, 3 + _FOLDS :]
-        accuracy = metrics.ratio(right, photos)
-        labs, first, second = int((photos[0] > 0).sum()), accuracy.sum(1), (accuracy**2).sum(1)
-    mean = first / max(labs, 1)
-    return mean, np.sqrt((second - labs * mean**2).clip(min=0) / max(labs - 1, 1))
+    """Each member's accuracy, and its sample deviation across the folds."""
+    right, photos = sums[:, :_FOLDS], sums[:, _FOLDS:]
+    accuracy = metrics.ratio(right, photos)[:, photos[0] > 0]
+    deviation = accuracy.std(1, ddof=1) if accuracy.shape[1] > 1 else np.zeros(len(sums))
+    return metrics.ratio(right.sum(1), photos.sum(1)), deviation
 
 
 def fixed_candidates(backbones: Sequence[str], sums: Integers) -> dict[str, Fusion]:

@@ -122,6 +122,7 @@ class Contribution(Reply):
     energy/<either of those>: the squared length of that change (int64).
     trained: the Bloom filter of the classes trained (int16; see `names.sketch`).
     validation: for the weights received, the photos that the soft vote got right, and the photos scored (int64).
+    fall: the points by which that accuracy lies under the lab's best in this run (int64).
     counts: validation counts pooled over classes, a row for each member or candidate (int64; see `fusion_choice`).
     """
 
@@ -197,6 +198,11 @@ class Weights(Request):
     digests: dict[str, str]
     offsets: dict[str, Vector]
 
+    @property
+    def all_moved(self) -> bool:
+        """Until then no lab gives a score: one that could give none would leave its peers' exposed."""
+        return self.digests.keys() == self.pins.keys()
+
 
 class Train(Weights, Question):
     """`limits` and `levels` set the integer scale of the changes."""
@@ -223,8 +229,19 @@ class Deliver(Weights):
     trained: Vector
     contributed: tuple[str, ...]
 
+    @property
+    def identity(self) -> str:
+        alike = self.model_dump_json(include={"after", "pins", "digests"}) + array_digest(self.trained)
+        return hashlib.sha256(alike.encode()).hexdigest()
 
-class Review(Question):
+
+class AboutDelivered(Question):
+    """`delivered` is the `identity` of the delivery, which all labs must have had alike."""
+
+    delivered: str
+
+
+class Review(AboutDelivered):
     """Asks for the validation count of the delivered backbones, which no further round will check."""
 
     message_type = "query.review"
@@ -236,7 +253,7 @@ class Review(Question):
         return f"review {self.after}"
 
 
-class ScoreMembers(Question):
+class ScoreMembers(AboutDelivered):
     message_type = "query.members"
 
     @property
@@ -244,7 +261,7 @@ class ScoreMembers(Question):
         return "members"
 
 
-class ScoreFusions(Question):
+class ScoreFusions(AboutDelivered):
     message_type = "query.fusions"
 
     number: int = Field(ge=1)

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.files import Record
@@ -20,6 +20,12 @@ class Rules(Record):
     labs: int | None = Field(None, ge=2, le=MAX_LABS)
     quorum: int | None = Field(None, ge=2, le=MAX_LABS)
     deadline: float = Field(3600, ge=1, le=36_000)
+
+    @model_validator(mode="after")
+    def _reachable(self) -> Self:
+        if self.labs and self.quorum and self.quorum > self.labs:
+            raise ValueError(f"--quorum ({self.quorum}) must not exceed --labs ({self.labs})")
+        return self
 
 
 class Attendance(Protocol):
@@ -43,7 +49,10 @@ class Attendance(Protocol):
         """Let time pass, the more so after repeated `failures`. Raises FedleafError where waiting cannot help."""
 
     def gather(self, labs: set[str]) -> None:
-        """Give absent labs a last, short chance to come back."""
+        """Give absent labs a chance to come back for a sum that can do without them."""
+
+    def await_any(self, labs: set[str]) -> bool:
+        """Whether one of these labs is there, or comes soon."""
 
 
 @dataclass(frozen=True)
@@ -67,3 +76,6 @@ class Everyone:
 
     def gather(self, labs: set[str]) -> None:
         """Nobody is ever absent."""
+
+    def await_any(self, labs: set[str]) -> bool:
+        return bool(labs)

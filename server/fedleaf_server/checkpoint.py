@@ -42,6 +42,7 @@ class History(files.Stored, frozen=False):
     tuning: Tuning | None = None
     finished: list[str] = []
     unfinished: dict[str, str] = {}
+    ended: bool = False
 
     @model_validator(mode="before")
     @classmethod

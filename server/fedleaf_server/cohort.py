@@ -10,14 +10,20 @@ from fedleaf_server.sums import Query
 def draw_up(offers: Mapping[str, Offer], query: Query) -> Terms | None:
     """None if these labs are too few for any sum. An array that too few of them hold is not asked for."""
     floor = max((offer.min_labs for offer in offers.values()), default=2)
-    if len(offers) < max(floor, query.quorum):
+    if len(offers) < floor:
         return None
     holders = {name: tuple(lab for lab in offers if lab in group) for name, group in query.groups.items()}
     groups = {name: labs for name, labs in holders.items() if len(labs) >= floor}
     circles = deal_circles({lab: offer.circle for lab, offer in offers.items()}, floor)
-    if not (groups if query.groups else circles):
-        return None
-    return Terms(offers=dict(sorted(offers.items())), groups=groups, counts=query.counts, circles=circles)
+    terms = Terms(offers=dict(sorted(offers.items())), groups=groups, counts=query.counts, circles=circles)
+    return terms if worthwhile(terms, query, offers) else None
+
+
+def worthwhile(terms: Terms, query: Query, survivors: Collection[str]) -> bool:
+    """Whether these labs may be summed, and their sum would hold something that the query needs."""
+    summed = [name for name, labs in terms.groups.items() if set(labs) & set(survivors)]
+    summed += terms.counts if terms.counted(survivors) else ()
+    return terms.allows(survivors) and len(survivors) >= query.quorum and any(name in query.needs for name in summed)
 
 
 def deal_circles(bound: Mapping[str, tuple[str, ...]], floor: int) -> tuple[tuple[str, ...], ...]:

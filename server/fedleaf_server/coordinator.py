@@ -2,17 +2,17 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection
 
 import numpy as np
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedleaf_common import fusion_choice, messages
-from fedleaf_common.arrays import Integers
+from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.fusion import Fusion
-from fedleaf_common.messages import Done, Question, Receipt
+from fedleaf_common.messages import Done, Failure, Question, Receipt
 from fedleaf_common.results import Tuning
 from fedleaf_server import rounds, tuning
 from fedleaf_server.exchange import explained
@@ -20,6 +20,7 @@ from fedleaf_server.federation import SUMS_FOLDER, Federation, Job
 from fedleaf_server.sums import Layout, LostError, Query, TooFewError, Total
 
 _COUNT_ATTEMPTS = 3
+_LAST_CALLS = 10
 
 
 def server_app(job: Job) -> ServerApp:
@@ -33,21 +34,27 @@ def server_app(job: Job) -> ServerApp:
 
 
 def _run(federation: Federation) -> None:
-    history = federation.history
+    history, attendance = federation.history, federation.attendance
     federation.begin()
     _train(federation)
-    undelivered = _deliver(federation)
-    while not history.reviewed:
-        undelivered = _review(federation, undelivered)
     if history.tuning is None:
+        while not history.reviewed:
+            attendance.gather(set(federation.members()))
+            _deliver(federation)
+            _review(federation)
         history.tuning = _tune(federation)
         federation.save()
     shutil.rmtree(federation.job.folder / SUMS_FOLDER, ignore_errors=True)
-    history.unfinished = undelivered | _finish(federation, history.tuning)
-    latecomers = set(federation.attendance.present()) - {*history.finished, *history.unfinished}
-    returned = {lab for lab, why in history.unfinished.items() if why == messages.Failure.SILENT.explanation}
-    if latecomers or returned & federation.attendance.present().keys():
-        history.unfinished = _deliver(federation) | _finish(federation, history.tuning)
+    silent = Failure.SILENT.explanation
+    refused: dict[str, str] = {}
+    for _ in range(_LAST_CALLS):
+        waiting = attendance.members().keys() - {*history.finished, *refused}
+        if not attendance.await_any(waiting):
+            break
+        failures = _deliver(federation, without=refused) | _finish(federation, history.tuning, without=refused)
+        refused |= {lab: why for lab, why in failures.items() if why != silent}
+    history.unfinished = {lab: refused.get(lab, silent) for lab in attendance.members() if lab not in history.finished}
+    history.ended = True
     federation.save()
 
 
@@ -60,23 +67,20 @@ def _train(federation: Federation) -> None:
         raise FedleafError("No round's sum passed its checks, so nothing was learned. Start a new run.")
 
 
-def _deliver(federation: Federation) -> dict[str, str]:
-    """Send the final backbones. Returns the reason for each lab that does not hold them."""
-    history = federation.history
-    federation.attendance.gather(set(federation.members()) - set(history.finished))
-    left_out = federation.enrol()
+def _delivery(federation: Federation) -> tuple[messages.Deliver, dict[str, dict[str, Floats]]]:
+    """What all labs get alike, and each one's offsets."""
     alike, offsets = federation.weights()
+    return messages.Deliver(**alike, offsets={}, trained=federation.state.current.trained, contributed=()), offsets
+
+
+def _deliver(federation: Federation, without: Collection[str] = ()) -> dict[str, str]:
+    """Send the final backbones. Returns the reason for each lab that does not hold them."""
+    history, left_out = federation.history, federation.enrol()
+    (alike, offsets), requests = _delivery(federation), {}
     kept = [summary.summed for summary in history.rounds if summary.fate == "kept"]
-    requests = {
-        lab: messages.Deliver(
-            **alike,
-            offsets=own,
-            trained=federation.state.current.trained,
-            contributed=[n for n in history.limits if any(lab in s.get(f"projection/{n}", ()) for s in kept)],
-        )
-        for lab, own in offsets.items()
-        if lab not in history.delivered
-    }
+    for lab in sorted(offsets.keys() & federation.attendance.present().keys() - {*history.delivered, *without}):
+        contributed = tuple(n for n in history.limits if any(lab in s.get(f"projection/{n}", ()) for s in kept))
+        requests[lab] = alike.model_copy(update={"offsets": offsets[lab], "contributed": contributed})
 
     def accept(lab: str, receipt: Receipt) -> None:
         history.delivered.append(lab)
@@ -88,31 +92,32 @@ def _deliver(federation: Federation) -> dict[str, str]:
     return left_out
 
 
-def _review(federation: Federation, undelivered: dict[str, str]) -> dict[str, str]:
-    """Check the last round's result as each earlier one was checked. If it collapsed, deliver the last good one."""
-    history, after = federation.history, federation.history.after
+def _review(federation: Federation) -> None:
+    """Check the last round's result as each earlier one was checked. If it collapsed, it must be delivered anew."""
+    history, review = (
+        federation.history,
+        messages.Review(after=federation.history.after, delivered=_delivery(federation)[0].identity),
+    )
     labs = [lab for lab in history.delivered if history.shared_by(lab)]
-    total = _count(federation, dict.fromkeys(labs, messages.Review(after=after)), rounds.VALIDATION, {})
-    if total and rounds.collapsed(federation, total) and history.after != after:
+    total = _count(federation, review, labs, rounds.HEALTH, {})
+    if total and rounds.collapsed(federation, total):
         history.delivered, history.tuners = [], []
-        federation.save()
-        undelivered = _deliver(federation)
     else:
         history.reviewed, federation.state.good = True, None
         history.final_score = rounds.score_of(total) if total else (0, 0)
-        federation.save()
-    return undelivered
+    federation.save()
 
 
 def _count(
-    federation: Federation, questions: Mapping[str, Question], layout: Layout, left_out: dict[str, str]
+    federation: Federation, question: Question, labs: Collection[str], layout: Layout, left_out: dict[str, str]
 ) -> Total | None:
     """A sum of counts over the labs that give them. The run goes on without it, so absent labs get little time."""
+    groups = {name: group for name, group in rounds.health_groups(federation).items() if name in layout}
     for _ in range(_COUNT_ATTEMPTS):
-        asked = {lab: question for lab, question in sorted(questions.items()) if lab not in left_out}
+        asked = {lab: question for lab in sorted(labs) if lab not in left_out}
         if not asked:
             break
-        query = Query(next(iter(asked.values())).label, asked, layout)
+        query = Query(question.label, asked, layout, layout.keys(), groups)
         federation.attendance.gather(set(asked))
         try:
             total = federation.summer.sum(query)
@@ -132,7 +137,7 @@ def _count(
 
 def _tune(federation: Federation) -> Tuning:
     """Over the labs that have the most common list of members. The others choose a fusion by themselves."""
-    history, batches = federation.history, []
+    history, batches, delivered = federation.history, [], _delivery(federation)[0].identity
     members = {lab: tuple(history.labs[lab].profile.pins) for lab in sorted(history.tuners or history.delivered)}
     backbones = Counter(members.values()).most_common(1)[0][0] if members else tuple(history.limits)
     labs = [lab for lab in history.tuners if members[lab] == backbones]
@@ -141,7 +146,7 @@ def _tune(federation: Federation) -> Tuning:
 
     def summed(question: Question, *shape: int) -> Integers:
         asked = counted[0] if counted else labs
-        total = _count(federation, dict.fromkeys(asked, question), {"counts": (np.int64, shape)}, left_out)
+        total = _count(federation, question, asked, {"counts": (np.int64, shape)}, left_out)
         advance()
         usable = total is not None and bool(total.counted) and total.arrays["counts"].min() >= 0
         counted.append(total.counted if total and usable else [])
@@ -149,7 +154,7 @@ def _tune(federation: Federation) -> Tuning:
 
     def score(candidates: list[Fusion]) -> Integers:
         batches.append(len(candidates))
-        question = messages.ScoreFusions(number=len(batches), candidates=tuple(candidates))
+        question = messages.ScoreFusions(delivered=delivered, number=len(batches), candidates=tuple(candidates))
         return summed(question, len(candidates), len(fusion_choice.COUNT_COLUMNS))
 
     def score_over_same_labs(candidates: list[Fusion]) -> Integers | None:
@@ -157,7 +162,7 @@ def _tune(federation: Federation) -> Tuning:
         return counts if counted[-1] == counted[-2] else None
 
     with federation.progress.bar("Tuning the fusion", tuning.MAX_EXCHANGES) as advance:
-        sums = summed(messages.ScoreMembers(), len(backbones), fusion_choice.MEMBER_COLUMNS)
+        sums = summed(messages.ScoreMembers(delivered=delivered), len(backbones), fusion_choice.MEMBER_COLUMNS)
         fixed = fusion_choice.fixed_candidates(backbones, sums)
         trials = fusion_choice.trials_of(fixed, score(list(fixed.values())))
         if tuning.worth_tuning(trials):
@@ -173,12 +178,12 @@ def _tune(federation: Federation) -> Tuning:
     )
 
 
-def _finish(federation: Federation, tuned: Tuning) -> dict[str, str]:
-    history = federation.history
+def _finish(federation: Federation, tuned: Tuning, without: Collection[str]) -> dict[str, str]:
+    history, present = federation.history, federation.attendance.present()
     requests = {
         lab: messages.Finish(tuning=tuned, rounds=history.rounds, traffic=history.traffic[lab])
         for lab in federation.members()
-        if lab in history.delivered and lab not in history.finished
+        if lab in history.delivered and lab not in (*history.finished, *without) and lab in present
     }
 
     def accept(lab: str, _: Done) -> None:

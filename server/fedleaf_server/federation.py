@@ -79,7 +79,7 @@ class Federation:
         while not self.history.limits:
             present, expected = self.attendance.present(), self.attendance.expected
             if len(present) < expected:
-                self.attendance.wait(f"{len(present)} of {expected} labs are here.")
+                self.attendance.wait(f"{len(present)} of {expected} labs are here. `server status` names the others.")
                 continue
             failures, tried = failures + 1 if present == tried else 1, present
             self.name(self.enrol(afresh=True), "the start")

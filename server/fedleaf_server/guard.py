@@ -7,13 +7,14 @@ from typing import Literal
 COLLAPSE = 0.15
 _DOUBT = COLLAPSE / 2
 _DEVIATIONS = 2.5
+_FALL_POINTS = 30
 
 Score = tuple[int, int]
 Health = Literal["good", "doubtful", "collapsed"]
 
 
 def judge(score: Score, earlier: Sequence[Score], noise_variance: float) -> Health:
-    """Compare a (right, scored) count with the best earlier one of the same labs.
+    """Compare a (right, scored) count with the best earlier one.
 
     A collapse is a fall of over COLLAPSE that neither the luck of few photos nor privacy noise explains. Doubtful
     weights stay, but are never returned to.
@@ -26,6 +27,11 @@ def judge(score: Score, earlier: Sequence[Score], noise_variance: float) -> Heal
     if drop > max(COLLAPSE, _DEVIATIONS * math.sqrt(variance)):
         return "collapsed"
     return "doubtful" if drop > _DOUBT else "good"
+
+
+def judge_fall(points: float) -> Health:
+    """From the mean of each lab's fall from its own best. A best over few photos is lucky, so the margin is wider."""
+    return "collapsed" if _FALL_POINTS < points <= 100 else "good" if 0 <= points <= _FALL_POINTS / 2 else "doubtful"
 
 
 def _accuracy(score: Score) -> float:

@@ -1,12 +1,14 @@
-"""The server's part in a masked sum, kept on disk from the moment at which labs start to reveal shares."""
+"""The server's part in a masked sum, kept on disk from the moment at which labs are asked to confirm it."""
 
 import secrets
 import time
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import TypeVar
 
 from fedleaf_common import files, identity, messages
 from fedleaf_common.arrays import Integers
-from fedleaf_common.messages import Contribution, Failure, LabError, Offered, Shares, Signature
+from fedleaf_common.messages import Contribution, Failure, LabError, Offered, Reply, Request, Shares, Signature
 from fedleaf_common.secure_sum import recovery
 from fedleaf_common.secure_sum.terms import Terms
 from fedleaf_server import cohort
@@ -14,20 +16,22 @@ from fedleaf_server.attendance import Attendance
 from fedleaf_server.exchange import Exchange, Failures, explained
 from fedleaf_server.sums import Adder, LostError, Query, TooFewError, Total, total_of
 
+R = TypeVar("R", bound=Reply)
 
-class _Confirmed(files.Stored):
+
+class _Collected(files.Stored):
     """A sum whose labs are settled. It is stored with its totals, `unmasked` or not yet."""
 
     terms: Terms
+    keys: dict[str, str]
     subject: str
     survivors: tuple[str, ...]
-    signatures: dict[str, bytes]
     left_out: dict[str, str]
     unmasked: bool = False
 
 
 class MaskedSummer:
-    """Labs unmask a query only once, so a restarted server finishes the same sum instead of asking again."""
+    """Labs agree to unmask a query only once, so a restarted server finishes the same sum instead of asking again."""
 
     def __init__(self, exchange: Exchange, attendance: Attendance, folder: Path) -> None:
         self._exchange, self._attendance, self._folder = exchange, attendance, folder
@@ -35,7 +39,7 @@ class MaskedSummer:
     def sum(self, query: Query) -> Total:
         path = self._path(query.label)
         if path.exists():
-            state, arrays = files.load_with_arrays(_Confirmed, path)
+            state, arrays = files.load_with_arrays(_Collected, path)
             if any(question.subject != state.subject for question in query.questions.values()):
                 raise LostError({})
         else:
@@ -53,27 +57,62 @@ class MaskedSummer:
     def forget(self, label: str) -> None:
         self._path(label).unlink(missing_ok=True)
 
-    def _reveal(self, state: _Confirmed, query: Query) -> dict[str, dict[str, bytes]]:
-        """Wait for enough shares: up to the deadline, and beyond it while there are too few labs to go on anyway."""
-        attendance, terms, started = self._attendance, state.terms, time.monotonic()
-        request = messages.Unmask(survivors=state.survivors, signatures=state.signatures)
-        revealed: dict[str, dict[str, bytes]] = {}
+    def _reveal(self, state: _Collected, query: Query) -> dict[str, dict[str, bytes]]:
+        terms, survivors, statement = (
+            state.terms,
+            state.survivors,
+            state.terms.statement(state.subject, state.survivors),
+        )
+        confirmed = self._insist(
+            state,
+            query,
+            messages.Confirm(survivors=survivors),
+            Signature,
+            valid=lambda lab, reply: identity.verifies(state.keys[lab], statement, reply.signature),
+            enough=lambda labs: terms.confirmed(survivors, labs),
+        )
+        revealed = self._insist(
+            state,
+            query,
+            messages.Unmask(survivors=survivors, signatures={lab: reply.signature for lab, reply in confirmed.items()}),
+            Shares,
+            valid=lambda _, reply: reply.shares.keys() == terms.offers.keys(),
+            enough=lambda labs: len(labs) >= terms.threshold,
+        )
+        return {lab: reply.shares for lab, reply in revealed.items()}
+
+    def _insist(
+        self,
+        state: _Collected,
+        query: Query,
+        request: Request,
+        kind: type[R],
+        *,
+        valid: Callable[[str, R], bool],
+        enough: Callable[[Collection[str]], bool],
+    ) -> dict[str, R]:
+        """Wait for enough answers: up to the deadline, and beyond it while there are too few labs to go on anyway."""
+        attendance, started = self._attendance, time.monotonic()
+        replies: dict[str, R] = {}
         refused: Failures = {}
 
-        def accept(lab: str, reply: Shares) -> None:
-            _require(reply.shares.keys() == terms.offers.keys())
-            revealed[lab] = reply.shares
+        def accept(lab: str, reply: R) -> None:
+            _require(valid(lab, reply))
+            replies[lab] = reply
 
         while True:
-            waiting = [lab for lab in state.survivors if lab not in revealed | refused and lab in attendance.members()]
-            failures = self._exchange.ask(dict.fromkeys(waiting, request), Shares, accept, brief=True)
-            if len(revealed) >= terms.threshold:
-                return revealed
-            refused |= {lab: failure for lab, failure in failures.items() if failure == Failure.MASKING}
+            keys = attendance.members()
+            waiting = [
+                lab for lab in state.survivors if lab not in (*replies, *refused) and keys.get(lab) == state.keys[lab]
+            ]
+            failures = self._exchange.ask(dict.fromkeys(waiting, request), kind, accept, brief=True)
+            if enough(replies):
+                return replies
+            refused |= {lab: why for lab, why in failures.items() if why in (Failure.MASKING, Failure.MALFORMED)}
             silent = sorted(failures.keys() - refused.keys())
             overdue = time.monotonic() - started > (attendance.deadline or 0)
-            can_go_on = len(attendance.present()) >= max(terms.floor, query.quorum)
-            if len(revealed) + len(silent) < terms.threshold or (overdue and can_go_on):
+            can_go_on = len(attendance.present()) >= query.quorum
+            if not enough([*replies, *silent]) or (overdue and can_go_on):
                 raise LostError(state.left_out | explained(refused | failures))
             attendance.wait(f"Unmasking {query.label} needs {', '.join(silent)}.")
 
@@ -82,7 +121,7 @@ class MaskedSummer:
 
 
 class _Attempt:
-    """The four steps up to the labs' confirmation. Giving up during them reveals nothing."""
+    """The three steps up to the labs' contributions. Giving up during them reveals nothing."""
 
     def __init__(self, exchange: Exchange, attendance: Attendance, query: Query) -> None:
         self._exchange, self._query = exchange, query
@@ -90,17 +129,14 @@ class _Attempt:
         self._left_out: dict[str, str] = {}
         self._repeated = False
 
-    def run(self) -> tuple[_Confirmed, dict[str, Integers]]:
+    def run(self) -> tuple[_Collected, dict[str, Integers]]:
         packets = None
         while packets is None:  # Masks need every lab's shares, so a lab lost here means fresh keys for the rest.
             terms = self._open()
             packets = self._share(terms)
         adder = self._collect(terms, packets)
         subject = self._query.questions[adder.labs[0]].subject
-        signatures = self._confirm(terms, subject, adder.labs)
-        state = _Confirmed(
-            terms=terms, subject=subject, survivors=adder.labs, signatures=signatures, left_out=self._left_out
-        )
+        state = _Collected(terms=terms, keys=self._keys, subject=subject, survivors=adder.labs, left_out=self._left_out)
         return state, adder.arrays
 
     def _open(self) -> Terms:
@@ -144,24 +180,9 @@ class _Attempt:
 
         questions = {lab: query.questions[lab].model_copy(update={"packets": packets[lab]}) for lab in terms.offers}
         self._note(self._exchange.ask(questions, Contribution, add))
-        useful = terms.groups or terms.counted(adder.labs)
-        if not (terms.allows(adder.labs) and len(adder.labs) >= query.quorum and useful):
+        if not cohort.worthwhile(terms, query, adder.labs):
             raise self._too_few()
         return adder
-
-    def _confirm(self, terms: Terms, subject: str, survivors: list[str]) -> dict[str, bytes]:
-        signatures, statement = {}, terms.statement(subject, survivors)
-
-        def accept(lab: str, reply: Signature) -> None:
-            _require(identity.verifies(self._keys[lab], statement, reply.signature))
-            signatures[lab] = reply.signature
-
-        request = messages.Confirm(survivors=survivors)
-        failures = self._exchange.ask(dict.fromkeys(survivors, request), Signature, accept, brief=True)
-        if len(signatures) < terms.threshold:
-            self._note(failures)
-            raise self._too_few()
-        return signatures
 
     def _note(self, failures: Failures) -> None:
         self._left_out |= explained(failures)

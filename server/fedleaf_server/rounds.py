@@ -1,7 +1,7 @@
 """One round: sum the labs' changes, check the sum, and apply it or go back to the last good weights."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import get_args
 
 import numpy as np
@@ -13,20 +13,20 @@ from fedleaf_server.checkpoint import Backbones
 from fedleaf_server.federation import Federation
 from fedleaf_server.sums import Layout, LostError, Query, TooFewError, Total
 
-VALIDATION: Layout = {"validation": (np.int64, (2,))}
+HEALTH: Layout = {"validation": (np.int64, (2,)), "fall": (np.int64, (1,))}
 
 
 def run_round(federation: Federation, number: int, advance: Callable[[], None]) -> None:
-    """Ask until enough labs answer, then store the round."""
-    history, label = federation.history, f"round {number}"
+    """Ask until enough labs answer, then store the round. Labs that failed are not asked again if the rest suffice."""
+    history, attendance, label = federation.history, federation.attendance, f"round {number}"
+    failed: dict[str, str] = {}
     for failures in itertools.count(1):
-        resumed = federation.summer.begun(label)
-        unenrolled = {} if resumed else _await_quorum(federation, label)
-        query, request = _query(federation, number, advance)
+        unenrolled = {} if federation.summer.begun(label) else _await_quorum(federation, label)
+        query, request = _query(federation, number, failed, advance)
         try:
             with federation.exchange.one_round():
                 total = federation.summer.sum(query)
-            summary = _settle(federation, request, total, unenrolled | total.left_out)
+            summary = _settle(federation, request, total, unenrolled | failed | total.left_out)
             break
         except LostError as error:
             federation.progress.note(f"Round {number} is lost: too few of its labs could unmask it.")
@@ -35,21 +35,30 @@ def run_round(federation: Federation, number: int, advance: Callable[[], None]) 
             )
             break
         except TooFewError as error:
-            federation.name(unenrolled | error.left_out, label)
-            hint = "" if error.left_out else " A sum needs three labs, unless all join with --allow-two-labs."
-            federation.attendance.wait(f"Too few labs completed {label}.{hint}", failures=failures)
+            failed |= error.left_out
+            rest = query.questions.keys() & attendance.present().keys() - failed.keys()
+            if not error.left_out or len(rest) < attendance.quorum:
+                federation.name(unenrolled | failed, label)
+                hint = "" if failed else " A sum needs three labs, unless all join with --allow-two-labs."
+                attendance.wait(f"Too few labs completed {label}.{hint}", failures=failures)
+                failed = {}
     federation.name(summary.left_out, label)
     history.rounds.append(summary)
     federation.save()
     federation.summer.forget(label)
 
 
+def health_groups(federation: Federation) -> dict[str, list[str]]:
+    """Labs under differential privacy give only their noisy counts."""
+    return {"fall": [lab for lab, enrolled in federation.history.labs.items() if not enrolled.profile.noise]}
+
+
 def collapsed(federation: Federation, total: Total) -> bool:
     """Judge the current weights by their summed score. Remember them if good, and take them back if they collapsed."""
     state, history = federation.state, federation.history
-    earlier = [s.validation for s in history.rounds if s.counted == total.counted and not s.collapsed]
-    noise = sum(history.labs[lab].profile.noise ** 2 for lab in total.counted)
-    health = guard.judge(score_of(total), earlier, noise)
+    if history.after == history.good_after:
+        return False
+    health = _health(federation, total)
     if health == "good":
         state.good, history.good_after = state.current, history.after
     if health != "collapsed" or state.good is None or history.good_after is None:
@@ -62,6 +71,18 @@ def collapsed(federation: Federation, total: Total) -> bool:
     back = f"after round {history.good_after}" if history.good_after else "that the run began with"
     federation.progress.note(f"The summed validation score collapsed. Going back to the weights {back}.")
     return True
+
+
+def _health(federation: Federation, total: Total) -> guard.Health:
+    """By the same labs' earlier counts, or else by any labs'. If no circle is whole, by each lab's own fall."""
+    history = federation.history
+    if not total.counted:
+        falls = total.summed.get("fall")
+        return guard.judge_fall(int(total.arrays["fall"][0]) / len(falls)) if falls else "doubtful"
+    sound = [summary for summary in history.rounds if summary.validation[1] > 0 and not summary.collapsed]
+    earlier = [summary for summary in sound if summary.counted == total.counted] or sound
+    noise = sum(history.labs[lab].profile.noise ** 2 for lab in total.counted)
+    return guard.judge(score_of(total), [summary.validation for summary in earlier], noise)
 
 
 def _await_quorum(federation: Federation, label: str) -> dict[str, str]:
@@ -78,7 +99,9 @@ def _await_quorum(federation: Federation, label: str) -> dict[str, str]:
         attendance.wait(f"{label.capitalize()} needs {needed} labs, and has {len(here)}. {remedy}")
 
 
-def _query(federation: Federation, number: int, advance: Callable[[], None]) -> tuple[Query, messages.Train]:
+def _query(
+    federation: Federation, number: int, without: Collection[str], advance: Callable[[], None]
+) -> tuple[Query, messages.Train]:
     history, pace = federation.history, schedule.pace(number, federation.plan.rounds)
     alike, offsets = federation.weights()
     request = messages.Train(
@@ -88,8 +111,8 @@ def _query(federation: Federation, number: int, advance: Callable[[], None]) -> 
         limits={name: reach * pace for name, reach in history.limits.items()},
         levels=updates.levels_for(sum(enrolled.profile.weight for enrolled in history.labs.values())),
     )
-    layout: Layout = {**VALIDATION, "trained": (np.int16, (names.SKETCH_SLOTS,))}
-    groups = {}
+    layout: Layout = {**HEALTH, "trained": (np.int16, (names.SKETCH_SLOTS,))}
+    groups = health_groups(federation)
     for name in history.limits:
         for part, span in history.pins[name].parts.items():
             array = f"{part}/{name}"
@@ -97,10 +120,11 @@ def _query(federation: Federation, number: int, advance: Callable[[], None]) -> 
             groups[array] = groups[f"energy/{array}"] = history.holders(name, part)
     # Labs that can later tune together are asked side by side, which puts them in the same circles.
     kinds = {lab: (history.labs[lab].profile.noise > 0, list(history.labs[lab].profile.pins)) for lab in offsets}
-    labs = [lab for lab in sorted(kinds, key=kinds.__getitem__) if history.shared_by(lab)]
+    labs = [lab for lab in sorted(kinds, key=kinds.__getitem__) if history.shared_by(lab) and lab not in without]
     variants = {tuple(own): request.model_copy(update={"offsets": own}) for own in offsets.values()}
     questions = {lab: variants[tuple(offsets[lab])] for lab in labs}
-    return Query(request.label, questions, layout, groups, federation.attendance.quorum, advance), request
+    needs = [f"projection/{name}" for name in history.limits]
+    return Query(request.label, questions, layout, needs, groups, federation.attendance.quorum, advance), request
 
 
 def _settle(federation: Federation, request: messages.Train, total: Total, left_out: dict[str, str]) -> RoundSummary:

@@ -17,12 +17,14 @@ Layout = dict[str, tuple[type[np.integer[Any]], tuple[int, ...]]]
 class Query:
     """One question for each lab, and the type and shape of each array to sum.
 
-    `groups` names the labs that have each array of weights. Every other array in `layout` holds counts.
+    `groups` names the labs that have each array that is new in every sum. The other arrays in `layout` hold counts.
+    A sum is worth taking if it has at least one of the arrays in `needs`.
     """
 
     label: str
     questions: Mapping[str, Question]
     layout: Layout
+    needs: Collection[str]
     groups: Mapping[str, Collection[str]] = field(default_factory=dict)
     quorum: int = 1
     advance: Callable[[], None] = lambda: None
@@ -34,7 +36,7 @@ class Query:
 
 @dataclass(frozen=True)
 class Total:
-    """`summed` names the labs behind each array of weights, and `counted` those behind the counts.
+    """`summed` names the labs behind each array that has a group, and `counted` those behind the counts.
 
     Arrays that no lab is behind are absent.
     """

@@ -82,6 +82,11 @@ def test_one_photo_moves_the_clipped_sum_by_at_most_the_bound_that_scales_the_no
     assert not sums[2].any()
 
 
+def test_weights_that_overflow_on_a_photo_show_in_no_error(learner):
+    changes, loss = dp_sgd.step(learner, weights(learner, 6e4), {}, learner.collection.on("train"), 1, 1)
+    assert np.isfinite([*changes[MOBILENET], loss]).all()
+
+
 def test_a_step_with_little_noise_learns(learner):
     photos = learner.collection.on("train")
     step = dp_sgd.step(learner, weights(learner), {}, photos, 1, noise_multiplier=0.01)[0][MOBILENET]

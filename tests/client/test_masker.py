@@ -40,7 +40,7 @@ def test_a_sum_that_could_overflow_is_refused_before_the_round(tmp_path):
 
 def test_the_cap_on_candidates_survives_a_restart(tmp_path):
     def fusions(number, count):
-        return messages.ScoreFusions(number=number, candidates=[soft_vote(2)] * count)
+        return messages.ScoreFusions(delivered="", number=number, candidates=[soft_vote(2)] * count)
 
     ask(tmp_path, fusions(1, MAX_CANDIDATES - 1))
     ask(tmp_path, fusions(2, 1))
@@ -48,9 +48,12 @@ def test_the_cap_on_candidates_survives_a_restart(tmp_path):
 
 
 def test_counts_cannot_be_passed_off_as_weights_to_escape_their_circle(tmp_path):
-    assert refusal(tmp_path, messages.ScoreMembers(), groups={"counts": tuple("abc")}, counts=()) == Failure.POLICY
+    assert (
+        refusal(tmp_path, messages.ScoreMembers(delivered=""), groups={"counts": tuple("abc")}, counts=())
+        == Failure.POLICY
+    )
 
 
 def test_a_labs_secrets_are_its_owners_alone(tmp_path):
-    ask(tmp_path, messages.ScoreMembers())
+    ask(tmp_path, messages.ScoreMembers(delivered=""))
     assert {stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "a").iterdir()} == {0o600}

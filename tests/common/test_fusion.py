@@ -88,11 +88,12 @@ def test_counts_are_pooled_and_paired_with_the_soft_vote():
     assert counts.tolist() == [[2, 2, 2, 2, 0, 0], [4, 0, 0, 4, 2, 0]]
 
 
-def test_member_spread_comes_from_labs_or_else_from_folds():
-    labs = [fusion_choice.member_sums(one_hot([[0] * n + [1] * (10 - n)]), np.zeros(10, int)) for n in (6, 8, 10)]
-    assert np.concatenate(fusion_choice.member_spread(sum(labs))) == pytest.approx([0.8, 0.2])
-    folds = [1, 0.5, 0.5, 0.5, 0.5]
-    assert np.concatenate(fusion_choice.member_spread(labs[0])) == pytest.approx([0.6, np.std(folds, ddof=1)])
+def test_member_spread_comes_from_the_folds_of_all_labs_and_holds_no_labs_own_accuracy():
+    sums = sum(fusion_choice.member_sums(one_hot([[0] * n + [1] * (10 - n)]), np.zeros(10, int)) for n in (6, 8, 10))
+    assert (sums[0, :5].sum(), sums[0, 5:].sum()) == (24, 30)
+    assert fusion_choice.member_spread(sums)[0] == pytest.approx([0.8])
+    spread = fusion_choice.member_spread(np.array([[4, 1, 1, 0, 0, 4, 2, 2, 0, 0]]))
+    assert np.concatenate(spread) == pytest.approx([0.75, np.std([1, 0.5, 0.5], ddof=1)])
 
 
 def test_equal_weights_and_each_member_are_always_candidates():

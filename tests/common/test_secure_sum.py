@@ -119,6 +119,14 @@ def test_an_array_of_a_few_labs_is_summed_over_three_of_them_or_not_at_all():
     assert np.array_equal(totals["rare"], run.total(run.values, "abc")["rare"])
 
 
+def test_an_array_is_not_unmasked_behind_the_backs_of_its_own_labs():
+    """They would not know that it is spent, and would let it be summed again without one of them."""
+    run = Sum("abcdefghi", rare="abcd").share().contribute("abcdefghi")
+    with pytest.raises(ProtocolError, match="too few labs confirmed"):
+        run.reveal("abcdefghi", "cdefghi")
+    assert run.reveal("abcdefghi", "bcdefgh")
+
+
 def test_labs_that_were_asked_different_things_give_no_usable_sum():
     run = Sum("abc").share().contribute("abc", {"c": "other weights"})
     with pytest.raises(ProtocolError, match="too few labs confirmed"):

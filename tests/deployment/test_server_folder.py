@@ -61,4 +61,5 @@ def test_a_run_takes_new_settings_only_until_it_has_a_round(tmp_path):
         choose_run(tmp_path, Wishes(rounds=9))
     fresh = choose_run(tmp_path, Wishes(start_over=True))
     assert (fresh.number, fresh.plan.seed, fresh.manifest.rules.deadline) == (2, 1, 60)
+    assert choose_run(tmp_path, Wishes(start_over=True)) == fresh
     assert len(changed.history.rounds) == 1

@@ -64,21 +64,25 @@ def test_an_oversized_sum_discards_the_round(tmp_path, masked):
     assert state.current.offsets["net"] == pytest.approx(CHANGE, abs=1e-5)
 
 
+def poisoned_labs(honest, number):
+    def score(offsets):
+        return (5, 40) if offsets and offsets["net"][1] else (36, 40)
+
+    poison = {"tail/net": np.array([0, 1000], np.int16), "energy/tail/net": np.array([1000**2])}
+    return labs_named(honest, score=score) | labs_named("x", score=score, alter=in_round(number, **poison))
+
+
 @pytest.mark.parametrize(
     ("poisoned", "fates"),
     [(2, ["kept", "undone", "undone", "kept"]), (4, ["kept", "kept", "kept", "undone"])],
     ids=["a middle round", "the last round"],
 )
-def test_a_collapse_returns_to_the_last_good_round(tmp_path, poisoned, fates):
-    def score(offsets):
-        return (5, 40) if offsets and offsets["net"][1] else (36, 40)
-
-    poison = {"tail/net": np.array([0, 2000], np.int16), "energy/tail/net": np.array([2000**2])}
-    labs = labs_named("ab", score=score) | labs_named("x", score=score, alter=in_round(poisoned, **poison))
-    state = Scripted(tmp_path, labs, masked=True).coordinate(rounds=4)
-    assert [summary.fate for summary in state.history.rounds] == fates
-    assert labs["a"].delivered.offsets["net"] == pytest.approx(fates.count("kept") * CHANGE, abs=2e-5)
-    assert state.history.final_score == (108, 120)
+@pytest.mark.parametrize("honest", ["bc", "abc", "abcde"], ids=["all there", "no whole circle", "other circles"])
+def test_a_collapse_returns_to_the_last_good_round(tmp_path, poisoned, fates, honest):
+    labs = poisoned_labs(honest, poisoned)
+    run = Scripted(tmp_path, labs, masked=True, away=lambda lab, number: lab == "a" and number > poisoned)
+    assert [summary.fate for summary in run.coordinate(rounds=4).history.rounds] == fates
+    assert labs["b"].delivered.offsets["net"] == pytest.approx(fates.count("kept") * CHANGE, abs=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +106,7 @@ def test_a_backbone_that_too_few_labs_hold_alike_stays_local(tmp_path, capsys):
     labs = labs_named("ab", pins={"net": PIN, "rare": PIN}) | labs_named("c") | labs_named("x", pins={"net": other})
     history = Scripted(tmp_path, labs, masked=True).coordinate().history
     assert history.pins == {"net": PIN}
-    assert history.rounds[0].summed == {"tail/net": ["a", "b", "c"], "projection/net": ["a", "b", "c"]}
+    assert history.rounds[0].summed == {array: list("abc") for array in ("fall", "tail/net", "projection/net")}
     assert (labs["x"].trained, labs["x"].delivered.offsets) == ([], {})
     assert history.finished == ["a", "b", "c", "x"]
     assert "rare stays local" in capsys.readouterr().err
@@ -110,7 +114,7 @@ def test_a_backbone_that_too_few_labs_hold_alike_stays_local(tmp_path, capsys):
 
 def test_a_tail_that_only_two_labs_train_is_never_summed(tmp_path):
     state = Scripted(tmp_path, labs_named("ab") | labs_named("p", parts=("projection",)), masked=True).coordinate()
-    assert state.history.rounds[0].summed == {"projection/net": ["a", "b", "p"]}
+    assert state.history.rounds[0].summed == {array: list("abp") for array in ("fall", "projection/net")}
     assert state.current.offsets["net"] == pytest.approx([0, 0, -2e-3, 0], abs=1e-5)
 
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedleaf_common import wire
+from fedleaf_common import names, wire
 from fedleaf_common.errors import FedleafError
 from fedleaf_server import checkpoint, cohort
 from scripted import CHANGE, KilledError, Scripted, ScriptedLab, labs_named
@@ -45,7 +45,7 @@ def test_a_masked_round_equals_the_plain_one_whoever_drops_out_at_whichever_step
     assert masked.history.rounds[0].left_out.keys() == absent
 
 
-@pytest.mark.parametrize("step", STEPS[:4])
+@pytest.mark.parametrize("step", STEPS[:3])
 def test_a_federation_of_three_reveals_nothing_without_one_lab_and_waits_for_it(tmp_path, step):
     def fault(lab, at, number):
         return (lab, at) == ("c", step) and len(run.waits) < 2
@@ -69,12 +69,13 @@ def test_a_server_and_labs_killed_at_any_step_lose_no_round_and_count_none_twice
     state = Scripted(tmp_path, labs, masked=True).coordinate(3)
     assert [(summary.number, summary.fate) for summary in state.history.rounds] == [(n, "kept") for n in (1, 2, 3)]
     assert state.current.offsets["net"] == pytest.approx(3 * CHANGE, abs=2e-5)
-    assert labs["a"].trained == ([3] if step == "unmask" else [2, 3])
+    assert labs["a"].trained == ([3] if step in ("confirm", "unmask") else [2, 3])
 
 
-def test_the_unmasking_waits_for_a_lab_that_it_needs(tmp_path):
-    def fault(lab, step, number):
-        return (lab, step) == ("c", "unmask") and not run.waits
+@pytest.mark.parametrize("step", STEPS[3:])
+def test_the_unmasking_waits_for_a_lab_that_it_needs(tmp_path, step):
+    def fault(lab, at, number):
+        return (lab, at) == ("c", step) and not run.waits
 
     run = Scripted(tmp_path, labs_named("abc"), masked=True, fault=fault, patience=1)
     assert run.coordinate().current.offsets["net"] == pytest.approx(2 * CHANGE, abs=1e-5)
@@ -101,6 +102,20 @@ def test_counts_are_summed_only_over_whole_circles(tmp_path):
     rounds = run.coordinate(5).history.rounds
     assert [summary.validation[1] for summary in rounds] == [0b111111, 0b111111, 0b111000, 0, 0b111111]
     assert [len(summary.summed["tail/net"]) for summary in rounds] == [6, 7, 6, 6, 7]
+
+
+def test_a_class_filter_is_sent_only_among_three_labs_that_have_one(tmp_path):
+    for folder, naming in (("two", "ab"), ("three", "abc")):
+        labs = labs_named(naming) | labs_named("x", names_classes=False)
+        trained = Scripted(tmp_path / folder, labs, masked=True).coordinate().current.trained
+        assert trained.any() == names.in_sketch("a", trained) == (folder == "three")
+
+
+def test_labs_that_keep_failing_do_not_stall_the_others(tmp_path):
+    run = Scripted(
+        tmp_path, labs_named("abcde"), masked=True, fault=lambda lab, step, _: lab in "de" and step == "round"
+    )
+    assert [summary.summed["tail/net"] for summary in run.coordinate().history.rounds] == [["a", "b", "c"]] * 2
 
 
 def test_a_circle_whose_first_sum_failed_is_dealt_again(tmp_path):

@@ -42,14 +42,18 @@ def test_replies_hold_only_the_listed_fields_and_integer_arrays(federation):
     profile = {"weight": 1, "pins": public, "reach": dict.fromkeys(pins, 0.012), "parts": ["tail", "projection"]}
     allowed = [{}, {"tunes": True}, {"tunes": False}, profile | {"min_labs": 1, "noise": 0}]
     shapes = {f"{part}/{n}": (span.stop - span.start,) for n, pin in pins.items() for part, span in pin.parts.items()}
-    shapes |= {f"energy/{name}": (1,) for name in shapes} | {"trained": (names.SKETCH_SLOTS,), "validation": (2,)}
+    shapes |= {f"energy/{name}": (1,) for name in shapes} | {
+        "trained": (names.SKETCH_SLOTS,),
+        "validation": (2,),
+        "fall": (1,),
+    }
     for reply in federation.replies:
         arrays, fields = parts(reply)
         assert json.loads(fields) in allowed
         for path, array in arrays.items():
             name = path.removeprefix("arrays/")
             assert array.dtype.kind == "i"
-            assert array.shape[1:] in [(6,), (13,)] if name == "counts" else array.shape == shapes[name]
+            assert array.shape[1:] in [(6,), (10,)] if name == "counts" else array.shape == shapes[name]
 
 
 def test_no_reply_grows_with_a_labs_photos_or_classes_as_a_head_or_per_photo_scores_would(federation):

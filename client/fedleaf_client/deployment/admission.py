@@ -39,7 +39,9 @@ class Patience:
             ) from error
         if waited > 3 and not self._told:
             self._told = True
-            self._progress.note(f"The server at {address} does not answer. Trying on.")
+            self._progress.note(
+                f"The server at {address} does not answer. Trying on; if that lasts, ask the coordinator to start it."
+            )
         time.sleep(min(0.5 + waited / 10, 20))
 
     def reset(self) -> None:

@@ -41,15 +41,21 @@ class Connection:
         except (ssl.SSLError, ValueError, TypeError) as error:
             raise FedleafError(f"The certificate in the invite is damaged. {_NEW_INVITE}") from error
         self.address, self.key, self._token, self._clock_error = invite.address, key, invite.token, 0.0
-        self.http = httpx.Client(
-            base_url=f"https://{invite.address}",
-            verify=trust,
-            auth=self._prove,
-            headers={enrolment.PROTOCOL_HEADER: str(enrolment.PROTOCOL), "user-agent": "fedleaf"},
-            timeout=httpx.Timeout(60, connect=15),
-            limits=httpx.Limits(keepalive_expiry=30),
-            event_hooks={"response": [_raise_refusal]},
-        )
+        try:
+            self.http = httpx.Client(
+                base_url=f"https://{invite.address}",
+                verify=trust,
+                auth=self._prove,
+                headers={enrolment.PROTOCOL_HEADER: str(enrolment.PROTOCOL), "user-agent": "fedleaf"},
+                timeout=httpx.Timeout(60, connect=15),
+                limits=httpx.Limits(keepalive_expiry=30),
+                event_hooks={"response": [_raise_refusal]},
+            )
+        except (httpx.InvalidURL, ImportError, ValueError) as error:
+            raise FedleafError(
+                f"Cannot dial {invite.address}. Check the invite's host, and that HTTPS_PROXY and ALL_PROXY, if they "
+                "are set, name an http:// proxy."
+            ) from error
 
     def greet(self) -> None:
         """Check the version and the clock. A clock that is only a little out is allowed for."""

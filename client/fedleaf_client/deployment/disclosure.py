@@ -3,7 +3,8 @@
 from fedleaf_client.deployment.settings import LabSettings
 
 
-def disclosure(settings: LabSettings) -> list[str]:
+def disclosure(settings: LabSettings, *, sent_openly: bool) -> list[str]:
+    """`sent_openly` means that this home has taken part in a run without differential privacy."""
     labs = "two labs, so the other lab can work out yours" if settings.allow_two_labs else "at least three labs"
     lines = [
         "This lab will send changes to the shared backbones, pooled validation counts and its rough size.",
@@ -21,6 +22,7 @@ def disclosure(settings: LabSettings) -> list[str]:
         lines.append(
             f"  Single photos are protected by differential privacy: epsilon {settings.epsilon:g} over all runs."
         )
+        lines += ["  That cannot cover what this lab sent in its runs without --epsilon."] if sent_openly else []
     else:
         lines.append(
             "  The sums can reveal something of the photos behind them. --epsilon limits that, at a high cost."

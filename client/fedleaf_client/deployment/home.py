@@ -57,7 +57,7 @@ class Home:
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.make_private(self.path)
         with files.exclusive(self.path):
             if not self._file.exists():
                 self._save(Membership())

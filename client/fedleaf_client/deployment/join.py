@@ -20,6 +20,7 @@ from fedleaf_common import files, identity
 from fedleaf_common.config import load_recipe
 from fedleaf_common.enrolment import Invite, Standing
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.names import normalise
 from fedleaf_common.progress import Progress
 from fedleaf_common.results import Results
 
@@ -54,12 +55,12 @@ def join(
         load_recipe(settings.recipe)
     collection = read_collection(photos, progress, name=invite.lab, crop=settings.crop)
     with home.claim():
-        for line in (*_overview(collection), *disclosure(settings)):
+        sent_openly = any(s.manifest and s.manifest.plan.epsilon is None for s in season.seasons_in(home.runs))
+        for line in (*_overview(collection, settings.crop), *disclosure(settings, sent_openly=sent_openly)):
             progress.note(line)
-        if not home.membership.remembered:
-            if wants_local_heads and "local_heads" not in given:
-                settings = settings.model_copy(update={"local_heads": wants_local_heads()})
-            home.remember(settings)
+        if wants_local_heads and "local_heads" not in {*given, *home.membership.remembered}:
+            settings = settings.model_copy(update={"local_heads": wants_local_heads()})
+        home.remember(settings)
         connection = Connection(invite, lab_key(home.path))
         with connection.http:
             return _take_part(connection, invite, home, collection, settings, progress, next_season=next_season)
@@ -87,7 +88,7 @@ def _take_part(
     except UnreachableError:
         if done is None:
             raise
-        progress.note("The last run is complete, and the server offers no new one. --next-season waits for it.")
+        progress.note("The last run is complete. The server does not answer; to wait for a new run, add --next-season.")
     from fedleaf_client.deployment import participation  # PyTorch takes seconds to load: refusals come first.
     from fedleaf_client.deployment.agent import Agent
 
@@ -113,10 +114,12 @@ def _read_invite(path: Path) -> Invite:
     return files.parse(Invite, path.read_bytes(), path, remedy="Ask the coordinator for the invite again, as a file.")
 
 
-def _overview(collection: Collection) -> list[str]:
+def _overview(collection: Collection, crop: str | None) -> list[str]:
     crops = sorted({leaf_class.crop for leaf_class in collection.classes})
     labels = ", ".join(leaf_class.label for leaf_class in collection.classes)
     lines = [f"{collection.name}: crop {', '.join(crops)}; {len(collection.photos)} photos", f"  Classes: {labels}"]
+    if crop and normalise(crop) not in map(normalise, crops):
+        lines.append(f"  The crop {crop} is not used: lab.toml or the folders' names come first.")
     if UNSPECIFIED in crops:
         lines.append("  Without --crop, these classes match only those of other labs that give no crop.")
     return [*lines, *(f"  {note}" for note in collection.notes)]

@@ -42,7 +42,6 @@ def prepare(
     progress.note(f"Loading {', '.join(recipe.backbones)}")
     workshop = Workshop(recipe, settings.for_run(briefing), home.path / "cache")
     season.set_up(current, briefing, workshop.plan, recipe, workshop.digests, photos, begun=begun)
-    home.remember(settings)
     learner = Learner(photos.collection, workshop, seed_name=lab_name(collection.root))
     accept = partial(home.peers.accept, pin_new=not settings.only_trusted_peers, progress=progress)
     lab = Lab(

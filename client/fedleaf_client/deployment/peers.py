@@ -31,12 +31,11 @@ class Peers:
         """The offered keys that are pinned, after pinning those of new peers if that is allowed."""
         with self._edit() as peers:
             for lab, key in offered.items():
-                if key in (peers.pinned.get(lab), peers.waiting.get(lab)):
-                    continue
                 if lab not in peers.pinned and pin_new:
                     peers.pinned[lab] = key
+                    peers.waiting.pop(lab, None)
                     progress.note(f"Peer {lab}: key {identity.fingerprint(key)}, now pinned.")
-                else:
+                elif key not in (peers.pinned.get(lab), peers.waiting.get(lab)):
                     peers.waiting[lab] = key
                     progress.note(
                         f"Peer {lab} has a key that this lab has not accepted: {identity.fingerprint(key)}. "

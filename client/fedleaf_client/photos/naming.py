@@ -23,12 +23,10 @@ class LabFile(Record):
 
 
 def read_lab_file(root: Path, crop: str | None = None) -> LabFile:
-    """`crop` is the one given on the command line, which must not contradict the file's."""
+    """`crop` serves if the file gives none."""
     saved = _saved_lab_file(root)
     if crop is not None and not normalise(crop):
         raise FedleafError("--crop is empty. Give the crop's name, or leave the option out.")
-    if crop and saved.crop and normalise(crop) != normalise(saved.crop):
-        raise FedleafError(f"The lab.toml in {root} gives the crop {saved.crop}, but --crop is {crop}. Keep one.")
     return saved.model_copy(update={"crop": saved.crop or crop})
 
 

@@ -77,8 +77,8 @@ def step(
         losses = []
         for (name, backbone), probe in zip(backbones.items(), probes, strict=True):
             with torch.no_grad():
-                embedding = _embed(learner, name, batch)
-                logits = backbone.projection(embedding) @ rows[name].T
+                embedding = _bounded(_embed(learner, name, batch))
+                logits = _bounded(backbone.projection(embedding) @ rows[name].T)
             logits = logits + probe(nn.functional.normalize(embedding))
             losses.append(nn.functional.cross_entropy(logits, targets, reduction="sum"))
         loss = torch.stack(losses).sum()
@@ -94,6 +94,11 @@ def step(
         name: _as_change(weight, rows[name], size) for name, weight in zip(offsets, probes.parameters(), strict=True)
     }
     return changes, total / max(len(photos) * len(probes), 1)
+
+
+def _bounded(values: Tensor) -> Tensor:
+    """Weights could be made to overflow on one photo alone, and no noise hides a NaN."""
+    return values.nan_to_num().clamp(-1e4, 1e4)
 
 
 def _embed(learner: Learner, name: str, photos: Sequence[Photo]) -> Tensor:

@@ -125,10 +125,9 @@ def limitations(rounds: Sequence[RoundSummary]) -> list[str]:
         lines.append(
             f"Too few labs were without a privacy budget to train more than the projection of {', '.join(frozen)}."
         )
-    if unchecked := [str(summary.number) for summary in kept if not summary.counted]:
+    if uncounted := [str(summary.number) for summary in kept if not summary.counted]:
         lines.append(
-            f"No validation counts were summed in round {', '.join(unchecked)}, so a collapse could not show there: "
-            "counts are summed only over a whole circle of labs."
+            f"No circle of labs was whole in round {', '.join(uncounted)}, so no validation counts were summed."
         )
     return lines
 

@@ -46,7 +46,9 @@ class Participant(Record, frozen=False):
     subject: str | None = None
     survivors: tuple[str, ...] | None = None
 
-    def open(self, key: identity.PrivateKey, *, weight: int, min_labs: int, circle: Sequence[str]) -> Offer:
+    def open(
+        self, key: identity.PrivateKey, *, weight: int, min_labs: int, circle: Sequence[str], names_classes: bool = True
+    ) -> Offer:
         unsigned = Offer(
             lab=self.lab,
             run=self.run,
@@ -54,6 +56,7 @@ class Participant(Record, frozen=False):
             weight=weight,
             min_labs=min_labs,
             circle=tuple(circle),
+            names_classes=names_classes,
             channel_key=masks.public_key(self.channel_secret),
             mask_key=masks.public_key(self.mask_secret),
         )
@@ -111,7 +114,7 @@ class Participant(Record, frozen=False):
         """This lab's share of each survivor's seed, and of each other lab's mask key."""
         statement = self._settle(survivors)
         signers = [p for p in survivors if identity.verifies(self.keys[p], statement, signatures.get(p, b""))]
-        _require(len(signers) >= self._agreed().threshold, "too few labs confirmed who is in the sum")
+        _require(self._agreed().confirmed(survivors, signers), "too few labs confirmed who is in the sum")
         cut = shamir.SHARE_BYTES
         return {peer: pair[:cut] if peer in survivors else pair[cut:] for peer, pair in self.held.items()}
 

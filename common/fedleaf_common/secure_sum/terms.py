@@ -15,6 +15,7 @@ class Offer(Record):
     """A lab's fresh public keys for one sum, the fewest labs it will be summed with, and the circle it is bound to.
 
     `run` is the digest of the settings that it was given: labs that were told to learn nothing would be no cover.
+    `names_classes` is false for a lab with local heads, which has nothing to add to the filter of classes.
     """
 
     lab: str
@@ -23,6 +24,7 @@ class Offer(Record):
     weight: int = Field(ge=1, le=MAX_LAB_WEIGHT)
     min_labs: int = Field(ge=2, le=MAX_LABS)
     circle: tuple[str, ...]
+    names_classes: bool
     channel_key: bytes = Field(min_length=32, max_length=32)
     mask_key: bytes = Field(min_length=32, max_length=32)
     signature: bytes = b""
@@ -33,7 +35,7 @@ class Offer(Record):
 
 
 class Terms(Record):
-    """`groups` names the labs that add to each array of weights. Every lab adds to the arrays in `counts`.
+    """`groups` names the labs that add to each array that is new in every sum. All add to those in `counts`.
 
     Counts change little from one sum to the next, so two totals over different labs would expose the difference. A lab
     therefore belongs to one lasting circle, and its counts carry a further mask that cancels only if its whole circle
@@ -71,6 +73,14 @@ class Terms(Record):
         sizes = [len(present.intersection(labs)) for labs in self.groups.values()]
         enough = len(present) == len(survivors) >= self.threshold and not any(0 < n < self.floor for n in sizes)
         return enough and present <= self.offers.keys()
+
+    def confirmed(self, survivors: Collection[str], signers: Collection[str]) -> bool:
+        """A lab that signs never gives the same answer to another sum.
+
+        With enough signers behind each array, no combination of totals can be narrowed to fewer labs than the floor.
+        """
+        summed = [labs for labs in self.groups.values() if set(survivors).intersection(labs)]
+        return len(signers) >= self.threshold and all(len(set(signers) & set(labs)) >= self.floor for labs in summed)
 
     def counted(self, survivors: Collection[str]) -> list[str]:
         """The labs whose counts are in the total. None are if a circle is broken: its mask then stays on."""

@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedleaf_common import files, identity
+from fedleaf_common.errors import FedleafError
 
 _AUTHORITY_DAYS = 30 * 365
 _SERVER_DAYS = 2 * 365
@@ -36,7 +37,11 @@ class Certificates:
 
     @property
     def expires(self) -> datetime:
-        return x509.load_pem_x509_certificate(self.server.read_bytes()).not_valid_after_utc
+        try:
+            identity.load_private(self.server.read_text())
+            return x509.load_pem_x509_certificate(self.server.read_bytes()).not_valid_after_utc
+        except ValueError as error:
+            raise FedleafError(f"{self.server} is damaged. Replace it with `fedleaf server renew`.") from error
 
     def create(self, host: str) -> None:
         key = identity.new_key()
@@ -48,7 +53,10 @@ class Certificates:
 
     def issue(self, host: str) -> None:
         """Give the server a new key and certificate."""
-        issuer, key = identity.load_private(self._authority_key.read_text()), identity.new_key()
+        try:
+            issuer, key = identity.load_private(self._authority_key.read_text()), identity.new_key()
+        except ValueError as error:
+            raise FedleafError(f"{self._authority_key} is damaged. Restore it from a copy.") from error
         builder = (
             _builder(_SERVER, key, issuer, _SERVER_DAYS)
             .add_extension(x509.BasicConstraints(False, None), True)

@@ -37,7 +37,7 @@ class ServerFolder:
     @classmethod
     def open(cls, path: Path) -> "ServerFolder":
         folder = cls(path)
-        if not (folder._site.is_file() and folder.certificates.server.is_file()):
+        if not (folder._site.is_file() and folder.certificates.authority.is_file()):
             raise FedleafError(f"{path} holds no fedleaf server. Check the path, or run `fedleaf server init` first.")
         return folder
 
@@ -55,7 +55,7 @@ class ServerFolder:
                 f"{self.path} already holds the server for {self.site.address}. "
                 "Move it with `fedleaf server renew --host NAME --port N`, or give a new folder."
             )
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.make_private(self.path)
         files.save(self._site, site)
         if not self.certificates.authority.exists():
             self.certificates.create(site.host)
@@ -85,7 +85,7 @@ class ServerFolder:
 def _checked_site(host: str, port: int) -> Site:
     host = host.strip().strip("[]").removesuffix(".").lower()
     try:
-        usable = not ipaddress.ip_address(host).is_unspecified
+        usable = not ipaddress.ip_address(host).is_unspecified and "%" not in host
     except ValueError:
         usable = bool(_HOST_NAME.fullmatch(host))
     if not usable:

@@ -12,7 +12,7 @@ from fedleaf_server.attendance import Rules
 from fedleaf_server.deployment.folder import ServerFolder
 
 STALE_S = 15
-_GRACE_S = 60
+_GRACE_S = 120
 _MAX_PAUSE_S = 300
 
 
@@ -69,14 +69,20 @@ class Roll:
         self._waiting_until = time.monotonic()
 
     def gather(self, labs: set[str]) -> None:
-        """Wait a minute from when a lab was last seen, or up to the deadline while too few are here for any sum."""
-        while True:
-            present = self.present()
-            patience = min(_GRACE_S, self.deadline) if len(present) >= self.quorum else self.deadline
-            absent = sorted(labs & self.members().keys() - present.keys())
-            if not any(time.monotonic() - self._seen.get(lab, self._started) < patience for lab in absent):
-                return
+        """Wait up to the deadline while too few labs are here for any sum."""
+        while absent := self._missed(labs, None if len(self.present()) >= self.quorum else self.deadline):
             self.wait(f"Absent: {', '.join(absent)}. To end without a lab, revoke it.")
+
+    def await_any(self, labs: set[str]) -> bool:
+        while not labs & self.present().keys() and (absent := self._missed(labs)):
+            self.wait(f"Without a model, and absent: {', '.join(absent)}.")
+        return bool(labs & self.present().keys())
+
+    def _missed(self, labs: set[str], patience: float | None = None) -> list[str]:
+        """The absent members that were seen, or the server started, within `patience` seconds."""
+        since = time.monotonic() - (patience or min(_GRACE_S, self.deadline))
+        absent = sorted(labs & self.members().keys() - self.present().keys())
+        return [lab for lab in absent if self._seen.get(lab, self._started) > since]
 
     def look_around(self) -> None:
         """Keep the link's run alive, follow the roster, and tell the log and `status` who is here."""

@@ -19,11 +19,12 @@ _MANIFEST = "run.json"
 class Manifest(files.Stored):
     briefing: Briefing
     rules: Rules
+    started_over: bool = False
 
 
 @dataclass(frozen=True)
 class Wishes:
-    """The options of `start`. None keeps what the run has, or else what the last run had."""
+    """The options of `start`. None keeps what the last run had, except `labs` and `quorum` in a new one."""
 
     rounds: int | None = None
     seed: int | None = None
@@ -54,8 +55,8 @@ class Run:
 
     @property
     def over(self) -> bool:
-        """Whether the backbones are final. Absent labs may still lack their models."""
-        return self.history.tuning is not None
+        """Absent labs may still lack their models."""
+        return self.history.ended
 
 
 def runs_in(folder: Path) -> list[Run]:
@@ -68,12 +69,16 @@ def choose_run(folder: Path, wishes: Wishes) -> Run:
     runs = runs_in(folder)
     last = runs[-1] if runs else None
     rules, plan, recipe = _settings(last, wishes)
-    if last is None or wishes.start_over or (wishes.next_season and last.over):
-        if last and not last.over and wishes.seed is None:
-            plan = plan.model_copy(update={"seed": plan.seed + 1})  # Labs give no round's answer to a second sum.
-        return _create(folder / f"{last.number + 1 if last else 1:03}", runs, rules, plan, recipe)
+    if last is None:
+        return _create(folder / "001", [], rules, plan, recipe)
     differences = [f"--{key} {was}" for key, was in last.plan if was != getattr(plan, key)]
     differences += ["another recipe"] if recipe != last.manifest.briefing.recipe else []
+    repeated = last.manifest.started_over and not differences  # The same command resumes, here too.
+    if (wishes.start_over and not repeated) or (wishes.next_season and last.over):
+        if not last.over and wishes.seed is None:
+            plan = plan.model_copy(update={"seed": plan.seed + 1})  # Labs give no round's answer to a second sum.
+        rules = Rules(labs=wishes.labs, quorum=wishes.quorum, deadline=rules.deadline)
+        return _create(folder / f"{last.number + 1:03}", runs, rules, plan, recipe, started_over=wishes.start_over)
     if differences and (last.history.rounds or any((last.folder / SUMS_FOLDER).glob("*"))):
         remedy = "--next-season to start the next" if last.over else "--start-over to give it up"
         raise FedleafError(
@@ -94,13 +99,15 @@ def _settings(last: Run | None, wishes: Wishes) -> tuple[Rules, Plan, Recipe]:
     return rules, plan, recipe
 
 
-def _create(folder: Path, earlier: list[Run], rules: Rules, plan: Plan, recipe: Recipe) -> Run:
-    finished = [run for run in earlier if run.over]
+def _create(
+    folder: Path, earlier: list[Run], rules: Rules, plan: Plan, recipe: Recipe, *, started_over: bool = False
+) -> Run:
+    finished = [run for run in earlier if run.history.reviewed]
     (Checkpoint.load(finished[-1].folder).next_season() if finished else Checkpoint()).save(folder)
     briefing = Briefing(
         run_id=secrets.token_hex(16), rounds=plan.rounds, seed=plan.seed, recipe=recipe, continued=bool(finished)
     )
-    return _stored(Run(folder, Manifest(briefing=briefing, rules=rules)))
+    return _stored(Run(folder, Manifest(briefing=briefing, rules=rules, started_over=started_over)))
 
 
 def _stored(run: Run) -> Run:

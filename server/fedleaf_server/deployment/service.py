@@ -45,7 +45,12 @@ def start(folder: ServerFolder, wishes: Wishes, listen: str | None, progress: Pr
             door = gateway.Gateway(folder.roster, lambda lab: _standing(folder, run, lab), progress)
             with gateway.serving(door, listener, folder.certificates.server):
                 _supervise(folder, run, door, progress)
-        return summary.publish(folder, run)
+        results = summary.publish(folder, run)
+    if not any(lab.finished for lab in results.labs.values()):
+        raise FedleafError(
+            "No lab has its model. Ask the labs what their own output says, then start the server again."
+        )
+    return results
 
 
 def _supervise(folder: ServerFolder, run: Run, door: gateway.Gateway, progress: Progress) -> None:

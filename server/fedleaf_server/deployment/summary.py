@@ -36,8 +36,7 @@ def summarise(folder: ServerFolder) -> ServerResults:
         run=run.number if run else 0,
         round=len(history.rounds),
         planned_rounds=run.plan.rounds if run else 0,
-        complete=history.tuning is not None
-        and all(lab in (*history.finished, *history.unfinished) for lab in history.delivered),
+        complete=history.ended,
         shared=list(history.limits),
         labs=labs,
         unfinished=history.unfinished,
