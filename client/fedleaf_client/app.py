@@ -10,6 +10,7 @@ from fedleaf_client.lab import Lab
 from fedleaf_client.masker import Masker
 from fedleaf_client.photos.collection import PhotoChangedError
 from fedleaf_common import messages, wire
+from fedleaf_common.errors import FedleafError
 from fedleaf_common.messages import Failure, LabError, Question, Reply, Request
 
 _Answer = Callable[[Lab, Any], Any]
@@ -51,8 +52,9 @@ def _handler(
                 lab.progress.note(stage)
             return Message(wire.pack(_reply(lab, request, answer)), reply_to=message)
         except Exception as error:
-            lab.progress.note(f"{lab.name}: {str(error) or type(error).__name__}")
             failure = _failure(error)
+            unforeseen = failure == Failure.INTERNAL and not isinstance(error, FedleafError)
+            lab.progress.note(f"{lab.name}: {error!r}" if unforeseen else f"{lab.name}: {error}")
             return Message(Error(failure.value, failure.name), reply_to=message)
 
     return handle

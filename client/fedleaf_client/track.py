@@ -109,7 +109,7 @@ class Track:
             if name not in self.offsets:
                 self.heads |= {name: alone.heads[name]} if alone.heads else {}
                 self._logits |= {name: alone._logits[name]} if alone._logits else {}
-        self.offsets = {name: self.offsets.get(name, alone.offsets[name]) for name in self._backbones}
+        self.offsets = {name: (alone.offsets | self.offsets)[name] for name in self._backbones}
 
     def validation(self) -> Scores:
         """From the last weights that had not trained on these photos. Empty unless every member scored them."""

@@ -68,6 +68,7 @@ class Agent:
             self._set_patience()
             node.send(request, reply)
             if reply.has_error() and (last or reply.error.code not in _PASSING):
+                time.sleep(_MAX_POLL_S)  # The link drops the unread reply of a node that has left.
                 cause = Failure(reply.error.code).explanation
                 raise FedleafError(f"This lab stopped, because {cause}. Deal with the line above, then run again.")
             self._reported, idle_since = last, time.monotonic()
