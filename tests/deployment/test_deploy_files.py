@@ -19,7 +19,7 @@ LABS = ("north", "south", "east")
 
 def moved(words, places):
     pattern = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
-    return [re.sub(pattern, lambda match: str(places[match[0]]), word) for word in words]
+    return [re.sub(rf"(?<!\w)(?:{pattern})", lambda match: str(places[match[0]]), word) for word in words]
 
 
 def compose_services(root, **variables):

@@ -56,7 +56,7 @@ def prepare(
     views = [] if current.concluded else workshop.uncached(learner.views_needed())
     with progress.bar("Caching trunk output", len(views)) as advance:
         workshop.prepare(views, advance)
-    progress.note(f"Ready for {briefing.rounds} rounds on {workshop.hardware}. They begin when enough labs are there.")
+    progress.note(f"Ready on {workshop.hardware}. The rounds ({briefing.rounds}) begin when enough labs are there.")
     return client_app(lambda context: lab, narrate=True)
 
 
