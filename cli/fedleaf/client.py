@@ -1,5 +1,6 @@
 """`fedleaf client`: a lab's commands."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -39,6 +40,7 @@ def join(
     """Join the server's run, or resume it, and end with a model."""
     if no_epsilon and epsilon is not None:
         raise FedleafError("Both --epsilon and --no-epsilon are given. Choose one.")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning threads would starve the machine's other work.
     with resumable():
         from fedleaf_client.deployment.home import Home
         from fedleaf_client.deployment.join import join
