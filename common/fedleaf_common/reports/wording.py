@@ -51,7 +51,7 @@ def exported(lab: LabResult) -> str:
     close = f"{choice.validation_photos} validation photos could not tell the two apart"
     why = {
         "better": f"it was clearly better on {choice.validation_photos} validation photos",
-        "too_close": close if choice.validation_photos else "there were no validation photos to compare on",
+        "too_close": close if choice.validation_photos else "there were no unseen validation photos to compare on",
         "wanted_classes": "only it knows all the classes that this lab wants and others trained",
         "not_compared": "training alone was switched off",
     }[choice.reason]
