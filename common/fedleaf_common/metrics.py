@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedleaf_common.arrays import Floats, Integers
+from fedleaf_common.arrays import Flags, Floats, Integers
 
 
 def confusion_matrix(truth: Integers, predicted: Integers, classes: int) -> Integers:
@@ -44,6 +44,12 @@ def etlnet_cost(pooled: ArrayLike) -> Floats:
     """1/(accuracy + NPV + MCC) + FNR on pooled counts (doi:10.1038/s41598-025-93225-9). The best value is 1/3."""
     figures = rates(pooled)
     return np.asarray(1 / np.maximum(figures["accuracy"] + figures["npv"] + figures["mcc"], 1e-6) + figures["fnr"])
+
+
+def overlap(marked: Flags, truth: Flags) -> tuple[float, float]:
+    """IoU and Dice. Two empty masks agree fully."""
+    both, either = int((marked & truth).sum()), int((marked | truth).sum())
+    return (both / either, 2 * both / (both + either)) if either else (1.0, 1.0)
 
 
 def ratio(numerator: ArrayLike, denominator: ArrayLike) -> Floats:
