@@ -47,7 +47,9 @@ class ScriptedLab:
 
     def describe(self, request):
         reach, floor = dict.fromkeys(self.pins, 0.012), self.min_labs if self.masker else 1
-        return messages.Profile(weight=self.weight, pins=self.pins, reach=reach, parts=self.parts, min_labs=floor)
+        return messages.Profile(
+            weight=self.weight, pins=self.pins, reach=reach, members=list(self.pins), parts=self.parts, min_labs=floor
+        )
 
     def train(self, request):
         self.trained.append(request.number)
@@ -69,7 +71,7 @@ class ScriptedLab:
 
     def deliver(self, request):
         self.delivered = request
-        return messages.Receipt(tunes=True)
+        return messages.Receipt(tunes=True, members=list(self.pins))
 
 
 def _counts(*shape):

@@ -3,7 +3,9 @@
 import subprocess
 import sys
 
+from fedleaf_client.training.workshop import Stock, Workshop
 from fedleaf_common.config import Settings
+from fedleaf_common.design import Design
 from fedleaf_common.progress import Progress
 from fedleaf_simulations import demo
 from fedleaf_simulations.generated_leaves import Symptom
@@ -29,6 +31,10 @@ def make_lab(root, classes, train=8, test=4):
 def small_recipe(path, *backbones):
     path.write_text("".join(f'[[members]]\nbackbone = "{name}"\nsize = 64\n' for name in backbones or [MOBILENET]))
     return str(path)
+
+
+def workshop(recipe, cache, **settings):
+    return Workshop(Design(recipe), Stock(Settings(**settings), cache))
 
 
 def run(labs, out, recipe, start_from=None, **settings):

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from fedleaf import output
-from fedleaf.shared import Alone, Epsilon, LocalHeads, RecipeName, Weights, group, resumable
+from fedleaf.shared import Alone, Config, Epsilon, LocalHeads, RecipeName, Weights, group, resumable
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 
@@ -35,7 +35,7 @@ def join(
     next_season: Annotated[bool, Option("--next-season", help="Wait for a new run if the last is complete.")] = False,
     alone: Alone = None,
     weights: Weights = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings; options win.")] = None,
+    config: Config = None,
 ) -> None:
     """Join the server's run, or resume it, and end with a model."""
     if no_epsilon and epsilon is not None:

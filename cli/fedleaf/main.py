@@ -8,17 +8,33 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import fedleaf
-from fedleaf import client, output, server
-from fedleaf.shared import Alone, Epsilon, Json, LocalHeads, RecipeName, Rounds, Seed, Weights, group, resumable, typed
-from fedleaf_common.config import load_recipe, load_settings
+from fedleaf import client, methods, output, server
+from fedleaf.shared import (
+    Alone,
+    Common,
+    Config,
+    Epsilon,
+    Json,
+    LocalHeads,
+    RecipeName,
+    Rounds,
+    Seed,
+    Weights,
+    group,
+    resumable,
+    typed,
+)
+from fedleaf_common.config import load_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import ECNN
 from fedleaf_common.results import Results
 
 if TYPE_CHECKING:
     from fedleaf_client.diagnosis.model import Model
 
 app = group("Train leaf-disease classifiers together while every lab keeps its photos.")
+app.add_typer(methods.app)
 app.add_typer(server.app, name="server")
 app.add_typer(client.app, name="client")
 
@@ -44,10 +60,11 @@ def simulate(
     photos: Annotated[list[Path], Argument(help="Each lab's folder: class folders, or train/, val/ and test/.")],
     out: Out,
     recipe: RecipeName = None,
+    common: Common = None,
     rounds: Rounds = None,
     seed: Seed = None,
     labs_per_site: Annotated[int | None, Option(metavar="N", help="Deal each folder's photos to N labs.")] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings; options win.")] = None,
+    config: Config = None,
     start_from: Annotated[Path | None, Option("--from", metavar="RUN", help="Start from its backbones.")] = None,
     alone: Alone = None,
     masking: Annotated[bool | None, Option("--masking", help="Sum under masks, as deployed labs do.")] = None,
@@ -59,6 +76,7 @@ def simulate(
     settings = load_settings(
         config,
         recipe=recipe,
+        common=common,
         rounds=rounds,
         seed=seed,
         labs_per_site=labs_per_site,
@@ -111,10 +129,11 @@ def evaluate(
 @app.command("weights")
 def save_weights(folder: Annotated[Path, Argument(metavar="DIR")], recipe: RecipeName = None) -> None:
     """Save pretrained weights for a machine without internet."""
-    from fedleaf_client.training.pretrained import copy_weights
+    from fedleaf_client.training.pretrained import checked_recipe, copy_weights
 
-    for backbone in load_recipe(recipe or "default").backbones:
-        print(copy_weights(backbone, folder))
+    for backbone in checked_recipe(recipe or "default").backbones:
+        if backbone != ECNN:
+            print(copy_weights(backbone, folder))
 
 
 def main() -> None:

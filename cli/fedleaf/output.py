@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -14,10 +15,11 @@ from rich.table import Column, Table
 
 from fedleaf_common.reports import server_wording, wording
 from fedleaf_common.reports.wording import percent, points
-from fedleaf_common.results import Evaluation, Results, ServerResults
+from fedleaf_common.results import Comparison, Evaluation, Results, ServerResults
 
 if TYPE_CHECKING:
     from fedleaf_client.diagnosis.model import Diagnosis
+    from fedleaf_client.pictures.mask_files import Segmented
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -59,6 +61,34 @@ def _show_results(results: Results) -> None:
         for line in wording.cautions(lab):
             print(f"{name}: {line}")
     print(wording.overall(results))
+
+
+def show_comparison(comparison: Comparison, out: Path) -> None:
+    rows = [
+        [name, *map(percent, (row.accuracy, row.deviation, row.macro_f1)), f"{row.seconds:.0f}" if row.seconds else ""]
+        for name, row in comparison.rows.items()
+    ]
+    table(["", "Accuracy", "Deviation", "Macro-F1", "Seconds"], rows)
+    print(f"{wording.significance(comparison)}\nTable and plot: {out / 'comparison.html'}")
+
+
+def show_areas(segmented: Sequence["Segmented"]) -> None:
+    for row in segmented:
+        print(
+            f"{row.photo}: {'no leaf outline found' if row.affected is None else f'{percent(row.affected)} affected'}"
+        )
+    if any(row.affected is None for row in segmented):
+        print("An outline needs one leaf on a plain background. Without one, the mask is all leaf and has no area.")
+
+
+def areas_csv(segmented: Sequence["Segmented"], columns: Sequence[str]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    for row in segmented:
+        share = "" if row.affected is None else f"{row.affected:.4f}"
+        writer.writerow([_text(row.photo), _text(row.mask), str(bool(share)).lower(), share])
+    return text.getvalue()
 
 
 def show_evaluation(evaluation: Evaluation) -> None:

@@ -17,6 +17,10 @@ from fedleaf_common.config import Plan
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Weights = Annotated[Path | None, Option(metavar="DIR", help="A folder from `fedleaf weights`, to download nothing.")]
 RecipeName = Annotated[str | None, Option(metavar="NAME|FILE", help="The backbones and training settings.")]
+Common = Annotated[
+    str | None, Option(metavar="NAME|FILE|none", help="Members for every lab.  [default: if recipes differ]")
+]
+Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings; options win.")]
 Rounds = Annotated[int | None, Option(metavar="N", help=f"Rounds to train.  [default: {Plan().rounds}]")]
 Seed = Annotated[int | None, Option(metavar="N", help=f"Seeds training.  [default: {Plan().seed}]")]
 Alone = Annotated[bool | None, Option("--alone/--no-alone", help="Compare with training alone (default).")]

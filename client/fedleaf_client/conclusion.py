@@ -4,15 +4,12 @@ from collections import Counter
 from pathlib import Path
 
 from fedleaf_client import verdict
-from fedleaf_client.alone import own_fusion, train_alone
 from fedleaf_client.diagnosis.metadata import Metadata, ModelClass
-from fedleaf_client.track import Track
+from fedleaf_client.ensemble import Ensemble, choose_fusion
 from fedleaf_client.training.export import Exporter
-from fedleaf_client.training.learner import Learner
 from fedleaf_client.verdict import Contender
 from fedleaf_common import files
-from fedleaf_common.fusion import Fusion
-from fedleaf_common.progress import Progress
+from fedleaf_common.design import FROZEN
 from fedleaf_common.results import ClassInfo, Kind, LabOutcome, Source, Spend, Tuning
 
 MODEL_FILE = "model.onnx"
@@ -28,52 +25,46 @@ class HeldOut(files.Stored):
 
 
 def conclude(
-    learner: Learner,
-    federated: Track,
-    alone: Track,
+    ensembles: dict[Kind, Ensemble],
     tuning: Tuning,
     *,
     home: Path,
-    exporter: Exporter,
-    progress: Progress,
+    exporter: Exporter | None,
     generated: bool,
     privacy: Spend | None,
 ) -> None:
-    """Write the lab's model, then its outcome."""
-    collection, plan, members = learner.collection, learner.workshop.plan, list(learner.workshop.backbones)
-    local = [name for name in members if name not in federated.offsets]
-    if plan.alone or local:
-        with progress.bar(f"{collection.name} alone", plan.rounds, len(alone.log.curve)) as advance:
-            train_alone(learner, alone, members if plan.alone else local, advance)
-    if local:
-        federated.complete_from(alone)
-    tuned = {trial.name: trial.fusion for trial in tuning.trials} if tuning.backbones == members and not local else {}
-    own = None if tuned else own_fusion(members, federated.validation())
-    tracks: dict[Kind, Track] = {"federated": federated}
-    fusions: dict[Kind, Fusion] = {"federated": own.fusion if own else tuned[tuning.chosen]}
-    if plan.alone:
-        tracks["alone"], fusions["alone"] = alone, own_fusion(members, alone.validation()).fusion
-    right = {kind: Contender(fusions[kind], track.validation()).right for kind, track in tracks.items()}
-    gains_classes = federated.log.predictable != learner.own
-    choice = verdict.choose(right["federated"], right.get("alone"), gains_classes=gains_classes)
-    tested = {kind: Contender(fusions[kind], track.test()) for kind, track in tracks.items()}
+    """Write the lab's model, then its outcome. `ensembles` lacks "alone" when that comparison is switched off."""
+    federated = ensembles["federated"]
+    learner, design = federated.learner, federated.design
+    collection, plan = learner.collection, learner.workshop.plan
+    fits = tuning.backbones == design.members and (design.fusion.rule == "auto" or tuning.trials[0].photos > 0)
+    tuned = {trial.name: trial.fusion for trial in tuning.trials} if fits else {}
+    own = {
+        kind: choose_fusion(design.members, ensemble.validation(), design.fusion, learner)
+        for kind, ensemble in ensembles.items()
+        if kind == "alone" or not tuned
+    }
+    fusions = {kind: own[kind].fusion if kind in own else tuned[tuning.chosen] for kind in ensembles}
+    right = {kind: Contender(fusions[kind], ensemble.validation()).right for kind, ensemble in ensembles.items()}
+    choice = verdict.choose(right["federated"], right.get("alone"), gains_classes=federated.predictable != learner.own)
+    tested = {kind: Contender(fusions[kind], ensemble.test()) for kind, ensemble in ensembles.items()}
 
-    chosen, labels = tracks[choice.exported], [leaf_class.label for leaf_class in collection.classes]
+    chosen, labels = ensembles[choice.exported], [leaf_class.label for leaf_class in collection.classes]
     classes = [
-        ModelClass(label=leaf_class.label, folders=leaf_class.folders, source=_source(i, learner, chosen))
+        ModelClass(label=leaf_class.label, folders=leaf_class.folders, source=_source(i, chosen))
         for i, leaf_class in enumerate(collection.classes)
     ]
     metadata = Metadata(
-        classes=tuple(classes[i] for i in chosen.log.predictable),
+        classes=tuple(classes[i] for i in chosen.predictable),
         untrained=tuple(model_class for model_class in classes if model_class.source == "untrained"),
-        size=learner.workshop.size,
+        size=(learner.common_wing or learner.own_wing).viewer.preparation.size,
         kind=choice.exported,
-        backbones=tuple(members),
+        backbones=tuple(design.backbones),
         fusion=fusions[choice.exported],
         generated=generated,
     )
-    heads = {name: chosen.heads.get(name, learner.anchors)[chosen.log.predictable] for name in members}
-    gap = exporter.export(home / MODEL_FILE, chosen.offsets, heads, metadata, collection.on("train")[:_CHECK_PHOTOS])
+    check = collection.on("train")[:_CHECK_PHOTOS]
+    gap = exporter.export(home / MODEL_FILE, chosen, metadata, check) if exporter else 0
     digests = (photo.digest for photo in learner.validation)
     files.save(home / HELD_OUT_FILE, HeldOut(right=dict(zip(digests, right[choice.exported].tolist(), strict=False))))
 
@@ -89,15 +80,23 @@ def conclude(
         notes=list(collection.notes),
         choice=choice,
         test=verdict.test_result(tested["federated"], tested.get("alone"), tuned, labels),
-        curves={kind: dict(sorted(track.log.curve.items())) for kind, track in tracks.items()},
+        curves={kind: dict(sorted(ensemble.track.log.curve.items())) for kind, ensemble in ensembles.items()},
         trained_on_validation=not learner.holds_out(plan.rounds),
         onnx_max_difference=gap,
-        local=local,
-        fusion=own.name if own else None,
+        local=[name for name in federated.track.log.local if not name.endswith(FROZEN)],
+        own_recipe=design.own if design.common else None,
+        own_fusion=federated.own_fusion.name if federated.own_fusion else None,
+        fusion=own["federated"].name if "federated" in own else None,
         privacy=privacy,
     )
     files.save(home / OUTCOME_FILE, outcome)
 
 
-def _source(label: int, learner: Learner, track: Track) -> Source:
-    return "own_photos" if label in learner.own else "other_labs" if label in track.log.predictable else "untrained"
+def _source(label: int, ensemble: Ensemble) -> Source:
+    return (
+        "own_photos"
+        if label in ensemble.learner.own
+        else "other_labs"
+        if label in ensemble.predictable
+        else "untrained"
+    )

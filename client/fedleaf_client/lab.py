@@ -1,18 +1,21 @@
 """A lab's answer to each request about its photos, before any masking."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedleaf_client import transfer
+from fedleaf_client.alone import train_alone
 from fedleaf_client.conclusion import OUTCOME_FILE, conclude
+from fedleaf_client.ensemble import Ensemble, Scores
 from fedleaf_client.masker import Masker
-from fedleaf_client.track import Scores, Track
+from fedleaf_client.track import Track
 from fedleaf_client.training.export import Exporter
 from fedleaf_client.training.learner import Learner
-from fedleaf_common import fusion_choice, messages, names, schedule, updates
+from fedleaf_common import fusion_choice, messages, names, updates
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.messages import Contribution, Done, Failure, LabError, Part
 from fedleaf_common.progress import Progress
@@ -21,22 +24,23 @@ from fedleaf_common.results import Kind
 if TYPE_CHECKING:
     from fedleaf_client.privacy.releases import Releases
 
-_MIN_LEVELS = 2
-_WORKING_FILES: dict[Kind, str] = {"federated": "federated.safetensors", "alone": "alone.safetensors"}
+_KINDS: tuple[Kind, ...] = ("federated", "alone")
 
 
 @dataclass(frozen=True)
 class Lab:
     """All that a lab must remember between messages is on disk, so it survives a restart at any point.
 
-    With a `masker`, no sum gets its values unmasked. With `privacy`, all that its photos affect is noisy.
+    Without an `exporter` it writes no model. With a `masker`, no sum gets its values unmasked.
+    With `privacy`, all that its photos affect is noisy.
     """
 
     learner: Learner
     home: Path
-    exporter: Exporter
+    exporter: Exporter | None
     progress: Progress
     generated: bool = False
+    min_labs: int = 1
     masker: Masker | None = None
     privacy: "Releases | None" = None
     on_finish: Callable[[messages.Finish], None] = lambda request: None
@@ -62,53 +66,66 @@ class Lab:
         return messages.Profile(
             weight=self.weight,
             pins={name: backbone.pin for name, backbone in workshop.backbones.items()},
-            reach={name: updates.reach(b.member, workshop.recipe.training) for name, b in workshop.backbones.items()},
+            reach={
+                name: updates.reach(b.member, workshop.design.recipe_of(name).training)
+                for name, b in workshop.backbones.items()
+            },
+            members=workshop.design.members,
             parts=self.parts,
-            min_labs=self.masker.min_labs if self.masker else 1,
+            min_labs=self.min_labs,
             noise=self.privacy.count_noise if self.privacy else 0,
         )
 
     def train(self, request: messages.Train) -> Contribution:
-        learner, offsets, track = self.learner, self._offsets(request), self._track("federated")
+        learner, track = self.learner, self._track("federated")
+        offsets = transfer.offsets_in(learner.workshop, request)
         if not offsets:
             raise LabError(Failure.OTHER_BACKBONE)
         if not request.after < request.number <= learner.workshop.plan.rounds:
             raise LabError(Failure.POLICY, "The server asked for a round beyond those that it announced.")
         if self.masker:
-            self._require_fine_scale(request, offsets)
+            transfer.require_fine_scale(learner.workshop, request, offsets)
         heads = track.heads_for(request.number)
         self._score(track, offsets, request)
         changes, loss = (self.privacy or learner).train(offsets, request.number, heads)
-        arrays = self._encoded(changes, request)
+        arrays = transfer.encoded(learner.workshop, changes, request, weight=self.weight, parts=self.parts)
         track.trained(request.number, loss)
         track.save()
-        # The filter speaks for every shared backbone, so only a lab that trains them all can add to it.
-        named = offsets.keys() == request.pins.keys() and self.names_classes
+        # The filter speaks for the naming backbones, so only a lab that trains them all can add to it.
+        named = offsets.keys() >= set(request.naming) and self.names_classes
         trained = names.sketch(learner.collection.classes[label].key for label in learner.own if named)
         return Contribution(arrays=arrays | {"trained": names.blinded(trained)} | self._health(track, offsets))
 
     def deliver(self, request: messages.Deliver) -> messages.Receipt:
         """A lab that came too late to train can still use backbones into which others trained all its classes."""
         messages.expect(request.trained, np.int16, names.SKETCH_SLOTS)
-        learner, track, shared = self.learner, self._track("federated"), self._offsets(request)
+        learner, track = self.learner, self._track("federated")
+        shared = transfer.offsets_in(learner.workshop, request)
         track.offsets = {n: offset for n, offset in shared.items() if n in request.contributed} or shared
-        by_name = bool(shared) and self.names_classes
-        known = {
-            i for i, c in enumerate(learner.collection.classes) if by_name and names.in_sketch(c.key, request.trained)
-        }
+        by_name = self.names_classes and shared.keys() & {*request.naming} & {*learner.workshop.design.anchored}
+        keys = [leaf_class.key for leaf_class in learner.collection.classes] if by_name else []
+        known = {label for label, key in enumerate(keys) if names.in_sketch(key, request.trained)}
         if shared and not shared.keys() & set(request.contributed) and not known.issuperset(learner.own):
             raise LabError(Failure.NOT_TRAINED)
         track.log.predictable = sorted(known.union(learner.own))
         track.log.delivered = request.identity
         self._score(track, track.offsets, request)
+        track.log.local = [name for name in learner.workshop.backbones if name not in track.offsets]
+        if track.log.local:
+            track.complete_from(self._train_alone(track.log.local))
+        ensemble = self._ensemble("federated", track)
+        ensemble.fit()
         track.save()
-        return messages.Receipt(tunes=not self.privacy and self._tuning_scores(track) is not None)
+        tunes = not self.privacy and len(ensemble.validation().truth) > 0
+        return messages.Receipt(tunes=tunes, members=ensemble.design.members, fusion=ensemble.design.fusion)
 
     def review(self, request: messages.Review) -> Contribution:
         track = self._delivered(request)
         if request.after > self.learner.workshop.plan.rounds:
             raise LabError(Failure.MALFORMED)
-        return Contribution(arrays=self._health(track, track.offsets))
+        return Contribution(
+            arrays=self._health(track, {n: o for n, o in track.offsets.items() if n not in track.log.local})
+        )
 
     def score_members(self, request: messages.ScoreMembers) -> Contribution:
         scores = self._scores_for_server(request)
@@ -123,20 +140,22 @@ class Lab:
 
     def finish(self, request: messages.Finish) -> Done:
         if not (self.home / OUTCOME_FILE).exists():
+            ensembles: dict[Kind, Ensemble] = {"federated": self._ensemble("federated", self._track("federated"))}
+            if self.learner.workshop.plan.alone:
+                ensembles["alone"] = self._ensemble("alone", self._train_alone([]))
+                ensembles["alone"].fit()
             conclude(
-                self.learner,
-                self._track("federated"),
-                self._track("alone"),
+                ensembles,
                 request.tuning,
                 home=self.home,
                 exporter=self.exporter,
-                progress=self.progress,
                 generated=self.generated,
                 privacy=self.privacy.spend() if self.privacy else None,
             )
         self.on_finish(request)
-        for name in _WORKING_FILES.values():
-            (self.home / name).unlink(missing_ok=True)
+        for kind in _KINDS:
+            for path in self._files(kind):
+                path.unlink(missing_ok=True)
         if self.masker:
             self.masker.close()
         if self.privacy:
@@ -144,39 +163,19 @@ class Lab:
         return Done()
 
     def _track(self, kind: Kind) -> Track:
-        return Track(self.learner, self.home / _WORKING_FILES[kind])
+        return Track(self.learner, self._files(kind)[0])
 
-    def _offsets(self, request: messages.Weights) -> dict[str, Floats]:
-        """The lab's backbones that the run shares, checked against the digests that all labs were given."""
-        workshop, offsets = self.learner.workshop, {}
-        for name, backbone in workshop.backbones.items():
-            if request.pins.get(name) == workshop.digests[name]:
-                sent = request.offsets.get(name)
-                if request.digests.get(name) != (None if sent is None else messages.array_digest(sent)):
-                    raise LabError(Failure.MALFORMED)
-                offsets[name] = np.zeros(backbone.pin.length, updates.OFFSET) if sent is None else sent
-                messages.expect(offsets[name], updates.OFFSET, backbone.pin.length)
-                if sent is not None and not (sent.any() and np.isfinite(sent).all()):
-                    raise LabError(Failure.MALFORMED)
-        return offsets
+    def _ensemble(self, kind: Kind, track: Track) -> Ensemble:
+        return Ensemble(self.learner, track, self._files(kind)[1])
 
-    def _require_fine_scale(self, request: messages.Train, backbones: Iterable[str]) -> None:
-        """On too coarse a scale this lab's change would round to zero, and leave a peer's alone in the sum."""
-        workshop = self.learner.workshop
-        training, pace = workshop.recipe.training, schedule.pace(request.number, workshop.plan.rounds)
-        for name in backbones:
-            rate = min(workshop.backbones[name].member.learning_rate, training.projection_learning_rate)
-            if request.levels * pace * rate * training.min_steps / request.limits[name] < _MIN_LEVELS:
-                raise LabError(Failure.POLICY, f"The server's scale for {name} is too coarse for this lab's recipe.")
+    def _files(self, kind: Kind) -> tuple[Path, Path]:
+        return self.home / f"{kind}.safetensors", self.home / f"{kind}-heads.safetensors"
 
-    def _encoded(self, changes: Mapping[str, Floats], request: messages.Train) -> dict[str, Integers]:
-        arrays: dict[str, Integers] = {}
-        for name, change in changes.items():
-            encoded = updates.encode(change, limit=request.limits[name], levels=request.levels, weight=self.weight)
-            for part in self.parts:
-                arrays[f"{part}/{name}"] = piece = encoded[self.learner.workshop.backbones[name].pin.parts[part]]
-                arrays[f"energy/{part}/{name}"] = np.array([updates.energy(piece, self.weight)], np.int64)
-        return arrays
+    def _train_alone(self, at_least: list[str]) -> Track:
+        workshop, track = self.learner.workshop, self._track("alone")
+        with self.progress.bar(f"{self.name} alone", workshop.plan.rounds, len(track.log.curve)) as advance:
+            train_alone(self.learner, track, list(workshop.backbones) if workshop.plan.alone else at_least, advance)
+        return track
 
     def _score(self, track: Track, offsets: Mapping[str, Floats], request: messages.Weights) -> None:
         track.validate(offsets, request.after)
@@ -198,13 +197,9 @@ class Lab:
             raise LabError(Failure.MALFORMED)
         return track
 
-    def _tuning_scores(self, track: Track) -> Scores | None:
-        scores, whole = track.validation(), track.offsets.keys() == self.learner.workshop.backbones.keys()
-        return scores if whole and len(scores.truth) else None
-
     def _scores_for_server(self, request: messages.AboutDelivered) -> Scores:
         """A lab with nothing to add refuses: zeros would pass for cover, and leave its peers' counts exposed."""
-        scores = None if self.privacy else self._tuning_scores(self._delivered(request))
-        if scores is None:
+        scores = self._ensemble("federated", self._delivered(request)).validation()
+        if self.privacy or not len(scores.truth):
             raise LabError(Failure.POLICY, "The server asked for fusion counts, which this lab does not give.")
         return scores

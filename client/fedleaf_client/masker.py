@@ -129,7 +129,7 @@ class Masker:
 
     def _filter_has_cover(self, question: messages.Train, terms: Terms) -> bool:
         """Whether enough of this lab's circle add their classes to the filter for none to stand out."""
-        groups = [terms.groups.get(f"projection/{name}", ()) for name in question.pins]
+        groups = [terms.groups.get(f"projection/{name}", ()) for name in question.naming]
         naming = [lab for lab in terms.circle_of(self._lab) if terms.offers[lab].names_classes]
         return sum(all(lab in group for group in groups) for lab in naming) >= terms.floor
 

@@ -1,6 +1,6 @@
 """What a lab keeps of one way of training, federated or alone, so that it can go on after a crash."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from fedleaf_client.training.learner import Heads, Learner, Offsets
 from fedleaf_common import files
-from fedleaf_common.arrays import Floats, Integers
+from fedleaf_common.arrays import Floats
 from fedleaf_common.fusion import fuse, soft_vote
 from fedleaf_common.results import CurvePoint
 
@@ -21,7 +21,7 @@ _STAND_INS = 100
 
 class _Log(files.Stored, frozen=False):
     """`scored` names the members in the stored logits (None: all), and `delivered` identifies the final weights.
-    `score` is that of the last weights scored, and `best` the highest accuracy of any.
+    `score` is that of the last weights scored, and `best` the highest accuracy of any. `local` ones were not shared.
 
     With local heads, the file holds them as they were before and after the round `heads_round`.
     """
@@ -33,15 +33,8 @@ class _Log(files.Stored, frozen=False):
     delivered: str | None = None
     score: tuple[int, int] = (0, 0)
     best: float = 0
+    local: list[str] = []
     heads_round: int = 0
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Each member's probabilities for labelled photos, shaped (members, photos, classes)."""
-
-    probabilities: Floats
-    truth: Integers
 
 
 class Track:
@@ -70,6 +63,10 @@ class Track:
         """The tails, read only when needed. A federated track has none until the final ones are delivered."""
         arrays = files.load_with_arrays(_Log, self._path)[1] if self._path.exists() else {}
         return {name: arrays[_OFFSETS + name] for name in self._backbones if _OFFSETS + name in arrays}
+
+    def restart(self, offsets: dict[str, Floats]) -> None:
+        self.log, self.offsets, self._logits = _Log(curve={}, predictable=self._learner.own), offsets, {}
+        self.heads = self._learner.new_heads()
 
     def heads_for(self, number: int) -> Heads:
         """The heads that round `number` starts from, and that its training updates."""
@@ -104,26 +101,25 @@ class Track:
         log.score, log.best = (int(right.sum()), len(right)), max(log.best, float(right.mean()))
 
     def complete_from(self, alone: "Track") -> None:
-        """Take from the lab's own training the members that no other labs shared. This is not saved."""
-        for name in self._backbones:
-            if name not in self.offsets:
-                self.heads |= {name: alone.heads[name]} if alone.heads else {}
-                self._logits |= {name: alone._logits[name]} if alone._logits else {}
+        """Take from the lab's own training the backbones that no other labs shared."""
+        for name in self.log.local:
+            self.heads |= {name: alone.heads[name]} if alone.heads else {}
+            self._logits |= {name: alone._logits[name]} if alone._logits else {}
         self.offsets = {name: (alone.offsets | self.offsets)[name] for name in self._backbones}
 
-    def validation(self) -> Scores:
-        """From the last weights that had not trained on these photos. Empty unless every member scored them."""
-        learner = self._learner
-        logits = np.zeros((len(self._backbones), 0, len(learner.anchors)), np.float32)
-        if self._logits.keys() == set(self._backbones):
-            logits = np.stack([self._logits[name] for name in self._backbones])
-        truth = learner.truth(learner.validation)[: logits.shape[1]]
-        return Scores(_probabilities(logits, self.log.predictable), truth)
+    def validation(self) -> dict[str, Floats]:
+        """Each backbone's probabilities by name anchors, from the last weights that had not trained on these photos.
 
-    def test(self) -> Scores:
-        photos = self._learner.collection.on("test")
-        logits = self._learner.logits(self.offsets, self.heads, photos, exact=True)
-        return Scores(_probabilities(logits, self.log.predictable), self._learner.truth(photos))
+        They have no rows unless every backbone scored them.
+        """
+        nothing = dict.fromkeys(self._backbones, np.zeros((0, len(self._learner.anchors)), np.float32))
+        logits = self._logits if self._logits.keys() == nothing.keys() else nothing
+        return {name: _probabilities(values, self.log.predictable) for name, values in logits.items()}
+
+    def test(self, backbones: Sequence[str]) -> dict[str, Floats]:
+        offsets, photos = {name: self.offsets[name] for name in backbones}, self._learner.collection.on("test")
+        logits = self._learner.logits(offsets, self.heads, photos, exact=True)
+        return dict(zip(backbones, _probabilities(logits, self.log.predictable), strict=True))
 
     def save(self) -> None:
         arrays = {_OFFSETS + name: offset for name, offset in self.offsets.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fedleaf_client.track import Scores
+from fedleaf_client.ensemble import Scores
 from fedleaf_common import comparison
 from fedleaf_common.arrays import Flags, Floats
 from fedleaf_common.evaluation import evaluate

@@ -4,9 +4,9 @@ from enum import StrEnum
 
 from pydantic import AwareDatetime, Field
 
-from fedleaf_common.config import Recipe
 from fedleaf_common.files import Record, Stored
 from fedleaf_common.messages import Printable
+from fedleaf_common.recipe import Recipe
 
 PROTOCOL = 1
 """Raised with any change to a message, or to a record whose digest both sides compute."""

@@ -27,7 +27,7 @@ def evaluate(probabilities: Floats, truth: Integers, labels: Sequence[str]) -> E
             label: ClassFigures(
                 photos=int(confusion[i].sum()),
                 roc=roc(probabilities[:, i], truth == i),
-                **{name: float(rates[name][i]) for name in ("precision", "recall", "f1", "specificity", "mcc")},
+                **{name: float(rates[name][i]) for name in rates},
             )
             for i, label in enumerate(labels)
         },

@@ -75,6 +75,14 @@ def fuse(fusion: Fusion, probabilities: Array, xp: Any = np) -> Array:
     return fused
 
 
+def with_borrowed(own: Array, common: Array, borrowed: Array) -> Array:
+    """A head that knows only a lab's own classes leaves the `borrowed` ones (marked 1) to the common members."""
+    members: Any = common
+    lent = members.mean(0) * borrowed
+    completed: Array = own * (1 - lent.sum(-1)[..., None]) + lent
+    return completed
+
+
 def _penalises(fusion: Fusion) -> bool:
     return fusion.rule in ("fuzzy_rank", "nonlinear", "nonlinear_literal")
 

@@ -101,8 +101,11 @@ def distinct_outcomes(counts: Integers) -> int:
     return max(1, len({tuple(row) for row in counts.tolist() if any(row[4:])}))
 
 
-def choose(trials: Sequence[Trial]) -> Trial:
-    """The soft vote, which comes first, unless others beat it by more than luck: then the cheapest of those."""
+def choose(trials: Sequence[Trial], rule: str = "auto") -> Trial:
+    """The rule's cheapest trial. Under "auto" the soft vote, which comes first, unless it loses by more than luck."""
     eligible = [trial for trial in trials if trial.fusion.rule != "nonlinear_literal"]
-    proven = [trial for trial in eligible if clearly_better(*trial.counts[4:], tries=trial.tries)]
-    return min(proven, key=lambda trial: trial.cost, default=trials[0])
+    if rule == "auto":
+        eligible = [trial for trial in eligible if clearly_better(*trial.counts[4:], tries=trial.tries)]
+    else:
+        eligible = [t for t in eligible if t.fusion.rule == rule and t.photos and not t.name.startswith("Only ")]
+    return min(eligible, key=lambda trial: trial.cost, default=trials[0])

@@ -16,6 +16,7 @@ from pydantic import Field, InstanceOf
 
 from fedleaf_common.files import Record
 from fedleaf_common.fusion import Fusion
+from fedleaf_common.recipe import FusionRecipe
 from fedleaf_common.results import RoundSummary, Traffic, Tuning
 from fedleaf_common.secure_sum.terms import Offer, Terms
 from fedleaf_common.updates import MAX_LAB_WEIGHT, MAX_LABS
@@ -85,7 +86,8 @@ class Pin(Record):
     def parts(self) -> dict[Part, slice]:
         """Summed apart, because a lab under differential privacy trains the projection alone."""
         cut = sum(math.prod(shape) for name, shape in self.shapes.items() if not name.startswith("projection."))
-        return {"tail": slice(0, cut), "projection": slice(cut, self.length)}
+        parts: dict[Part, slice] = {"tail": slice(0, cut), "projection": slice(cut, self.length)}
+        return {part: span for part, span in parts.items() if span.stop > span.start}
 
 
 class Payload(Record, arbitrary_types_allowed=True):
@@ -103,6 +105,7 @@ class Profile(Reply):
     """A lab's coarse weight, its public pretrained backbones, and how it takes part.
 
     reach: per backbone, how far a round may move a weight, which follows from the recipe.
+    members: what its final fusion fuses: backbones, or its own recipe as a whole.
     parts: the parts of each backbone that it trains.
     noise: the standard deviation of the noise on its validation counts.
     """
@@ -110,6 +113,7 @@ class Profile(Reply):
     weight: int = Field(ge=1, le=MAX_LAB_WEIGHT)
     pins: dict[Plain, Pin] = Field(min_length=1, max_length=32)
     reach: dict[Plain, Annotated[float, Field(gt=0, le=30)]]
+    members: tuple[Printable, ...] = Field((), max_length=32)
     parts: tuple[Part, ...] = ("tail", "projection")
     min_labs: int = Field(1, ge=1, le=MAX_LABS)
     noise: float = Field(0, ge=0, le=1000)
@@ -130,9 +134,11 @@ class Contribution(Reply):
 
 
 class Receipt(Reply):
-    """Whether the lab has validation counts to give for tuning the fusion."""
+    """Whether the lab has validation counts to give for tuning the fusion, of which members, and by which method."""
 
     tunes: bool
+    members: tuple[Printable, ...] = Field(min_length=1, max_length=32)
+    fusion: FusionRecipe = FusionRecipe()
 
 
 class Done(Reply):
@@ -191,9 +197,11 @@ class Weights(Request):
 
     offsets: the distance from the pretrained weights (float16), for each backbone of this lab's that has moved.
     digests: the SHA-256 of the offsets of every shared backbone that has moved.
+    naming: the shared backbones that most labs have as members. The Bloom filter of classes speaks for these.
     """
 
     after: int = Field(ge=0)
+    naming: tuple[str, ...] = ()
     pins: dict[str, str]
     digests: dict[str, str]
     offsets: dict[str, Vector]
@@ -231,7 +239,7 @@ class Deliver(Weights):
 
     @property
     def identity(self) -> str:
-        alike = self.model_dump_json(include={"after", "pins", "digests"}) + array_digest(self.trained)
+        alike = self.model_dump_json(include={"after", "naming", "pins", "digests"}) + array_digest(self.trained)
         return hashlib.sha256(alike.encode()).hexdigest()
 
 

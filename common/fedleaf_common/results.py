@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from fedleaf_common.config import Plan, Recipe
+from fedleaf_common.config import Plan
 from fedleaf_common.files import Record, Stored
 from fedleaf_common.fusion_choice import Trial
+from fedleaf_common.ranking import Ranking
+from fedleaf_common.recipe import Recipe
 
 Kind = Literal["federated", "alone"]
 Reason = Literal["better", "too_close", "wanted_classes", "not_compared"]
@@ -31,6 +33,11 @@ class ClassFigures(Record):
     f1: float
     specificity: float
     mcc: float
+    npv: float | None = None
+    fpr: float | None = None
+    fnr: float | None = None
+    fdr: float | None = None
+    accuracy: float | None = None
     roc: Roc | None
 
 
@@ -95,7 +102,11 @@ class Spend(Record):
 
 
 class LabOutcome(Stored):
-    """What a lab knows at the end of a run. `local` names the backbones that it trained by itself."""
+    """What a lab knows at the end of a run. `local` names the backbones that it trained by itself.
+
+    A lab that carries common members has an `own_recipe`, whose members it fused by `own_fusion`. `fusion` names the
+    final rule if the lab chose that by itself.
+    """
 
     format: int = 2
     crops: list[str]
@@ -107,6 +118,8 @@ class LabOutcome(Stored):
     trained_on_validation: bool
     onnx_max_difference: float
     local: list[str] = []
+    own_recipe: Recipe | None = None
+    own_fusion: str | None = None
     fusion: str | None = None
     privacy: Spend | None = None
 
@@ -228,3 +241,23 @@ class ServerResults(Stored):
     rounds: list[RoundSummary]
     final_validation: tuple[int, int]
     fusion: Tuning | None
+
+
+class Contestant(Record):
+    """Test accuracy in each fold or seed, as a mean over labs. A fusion rule has no figures but those."""
+
+    accuracies: list[float]
+    accuracy: float
+    deviation: float | None
+    macro_f1: float | None = None
+    seconds: float | None = None
+    labs: dict[str, float] = {}
+
+
+class Comparison(Stored):
+    """The content of comparison.json. Without `folds`, the runs differ in their seeds."""
+
+    plan: Plan
+    folds: int | None
+    rows: dict[str, Contestant]
+    ranking: Ranking | None

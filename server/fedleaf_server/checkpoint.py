@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from fedleaf_common import files, names
 from fedleaf_common.arrays import Floats, Integers
-from fedleaf_common.messages import Part, Pin, Profile
+from fedleaf_common.messages import Part, Pin, Profile, Receipt
 from fedleaf_common.results import RoundSummary, Traffic, Tuning
 
 FILE_NAME = "checkpoint.safetensors"
@@ -25,18 +25,18 @@ class Enrolled(files.Record):
 class History(files.Stored, frozen=False):
     """`pins` covers every backbone with stored offsets, and `limits` the reach of those that this run shares.
 
-    `good_after` is the last round whose result was judged good. `tuners` are the delivered labs that can tune.
+    `good_after` is the last round whose result was judged good. `receipts` are those of the final weights.
     """
 
     format: int = 2
     pins: dict[str, Pin] = {}
     limits: dict[str, float] = {}
+    naming: list[str] = []
     labs: dict[str, Enrolled] = {}
     rounds: list[RoundSummary] = []
     good_after: int | None = None
     traffic: dict[str, Traffic] = {}
-    delivered: list[str] = []
-    tuners: list[str] = []
+    receipts: dict[str, Receipt] = {}
     reviewed: bool = False
     final_score: tuple[int, int] = (0, 0)
     tuning: Tuning | None = None
@@ -58,7 +58,8 @@ class History(files.Stored, frozen=False):
             for summary, present in zip(data["rounds"], summed, strict=True)
         ]
         data["tuning"] = data["tuning"] and data["tuning"] | {"backbones": list(data["pins"])}
-        return data | {"tuners": data["delivered"], "reviewed": data["tuning"] is not None}
+        receipts = {lab: {"tunes": True, "members": list(data["pins"])} for lab in data.pop("delivered")}
+        return data | {"receipts": receipts, "reviewed": data["tuning"] is not None}
 
     @property
     def after(self) -> int:

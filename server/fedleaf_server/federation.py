@@ -57,7 +57,7 @@ class Federation:
         profiles: dict[str, Profile] = {}
 
         def accept(lab: str, profile: Profile) -> None:
-            sized = all(part.stop > part.start for pin in profile.pins.values() for part in pin.parts.values())
+            sized = all("projection" in pin.parts for pin in profile.pins.values())
             if profile.reach.keys() != profile.pins.keys() or not sized:
                 raise messages.LabError(messages.Failure.MALFORMED)
             profiles[lab] = profile
@@ -66,8 +66,9 @@ class Federation:
         if afresh:
             self.history.labs = {}
         self.history.labs |= {lab: Enrolled(key=keys[lab], profile=profiles[lab]) for lab in sorted(profiles)}
-        for stage in (self.history.delivered, self.history.tuners, self.history.finished):
-            stage[:] = [lab for lab in stage if afresh or lab not in profiles]  # A new key may mean a new home.
+        for lab in () if afresh else profiles:  # A new key may mean a new home.
+            self.history.receipts.pop(lab, None)
+            self.history.finished = [other for other in self.history.finished if other != lab]
         if profiles and self.history.limits:
             self.save()
         return explained(failures)
@@ -101,6 +102,7 @@ class Federation:
         moved = {name: offsets[name].astype(updates.OFFSET) for name in history.limits if offsets[name].any()}
         alike = {
             "after": history.after,
+            "naming": history.naming,
             "pins": {name: history.pins[name].digest for name in history.limits},
             "digests": {name: messages.array_digest(offset) for name, offset in moved.items()},
         }
@@ -123,4 +125,7 @@ class Federation:
                     self.progress.note(f"{name} starts afresh: the labs now hold other weights, or cut it elsewhere.")
                 self.state.pin(name, alike[0].pins[name])
             self.history.limits[name] = max(profile.reach[name] for profile in alike)
+            self.history.naming += (
+                [name] if 2 * sum(name in profile.members for profile in alike) > len(profiles) else []
+            )
         return bool(self.history.limits)

@@ -119,7 +119,7 @@ def _query(
             layout |= {array: (updates.INTEGER, (span.stop - span.start,)), f"energy/{array}": (np.int64, (1,))}
             groups[array] = groups[f"energy/{array}"] = history.holders(name, part)
     # Labs that can later tune together are asked side by side, which puts them in the same circles.
-    kinds = {lab: (history.labs[lab].profile.noise > 0, list(history.labs[lab].profile.pins)) for lab in offsets}
+    kinds = {lab: (history.labs[lab].profile.noise > 0, history.labs[lab].profile.members) for lab in offsets}
     labs = [lab for lab in sorted(kinds, key=kinds.__getitem__) if history.shared_by(lab) and lab not in without]
     variants = {tuple(own): request.model_copy(update={"offsets": own}) for own in offsets.values()}
     questions = {lab: variants[tuple(offsets[lab])] for lab in labs}
@@ -155,7 +155,7 @@ def _settle(federation: Federation, request: messages.Train, total: Total, left_
             mean = fedavg.weighted_mean(summed, levels=request.levels, limit=request.limits[name])
             offsets[name][history.pins[name].parts[part]] += np.float32(steps[name]) * mean
     trained = current.trained.copy()
-    if total.counted and sums.keys() == history.limits.keys():
+    if total.counted and sums.keys() >= set(request.naming):
         trained[total.arrays["trained"] != 0] = 1
     federation.state.current = Backbones(offsets, trained)
     return summary.model_copy(update={"fate": "kept", "server_steps": steps})

@@ -26,6 +26,7 @@ from fedleaf_common.results import Results
 
 _CROPS = {"groundnut": "groundnut/*", "coffee": "coffee/*", "beans": "beans/*", "tomato": "plantvillage/Tomato___*"}
 _OTHER_CROPS = {crop.lower(): f"plantvillage/{crop}___*" for crop in ("Apple", "Corn", "Pepper_bell", "Potato")}
+_RECIPE_CROPS = {"groundnut": _CROPS["groundnut"], "tomato": "plantvillage/Tomato___[BELh]*"}
 _WIDE = """
 import numpy, runpy
 from fedleaf_common import updates
@@ -43,6 +44,7 @@ class Scenario(StrEnum):
     NEVER_MEET = "never-meet"
     TWO = "two"
     THREE = "three"
+    RECIPES = "recipes"
     UNEQUAL = "unequal"
     UNEQUAL_APART = "unequal-apart"
 
@@ -102,6 +104,8 @@ def _holdings(scenario: Scenario, leaves: Path, scored: slice) -> Iterator[_Hold
         case Scenario.TWO | Scenario.THREE:
             labs = 2 if scenario is Scenario.TWO else 3
             return _equal_labs(leaves, scored, {"groundnut": _CROPS["groundnut"]}, labs, lambda lab, index: False)
+        case Scenario.RECIPES:
+            return _equal_labs(leaves, scored, _RECIPE_CROPS, 2, lambda lab, index: False)
         case Scenario.UNEQUAL | Scenario.UNEQUAL_APART:
             return _unequal_labs(leaves, scored, overlap=scenario is Scenario.UNEQUAL)
 
@@ -148,16 +152,19 @@ def main(
     options: Annotated[list[str] | None, typer.Argument()] = None,
     development: Annotated[bool, typer.Option(help="Score spare photos, not test photos, to choose settings.")] = False,
     wide: Annotated[bool, typer.Option(help="Send weights in 32 bits, to see what 16 cost.")] = False,
+    compare: Annotated[bool, typer.Option(help="Pass the options to `fedleaf compare` instead.")] = False,
 ) -> None:
-    if out.exists():
+    if out.exists() and not compare:
         raise typer.BadParameter(f"{out} exists, and a resumed run's time would mislead. Give a new folder.")
     with tempfile.TemporaryDirectory() as scratch:
         labs = lay_out(scenario, leaves, Path(scratch), development=development)
         program = ["-c", _WIDE] if wide else ["-m", "fedleaf"]
-        command = [sys.executable, *program, "simulate", *map(str, labs), "--out", str(out)]
+        command = [sys.executable, *program, "compare" if compare else "simulate", *map(str, labs), "--out", str(out)]
         started = time.monotonic()
         subprocess.run([*command, *(options or [])], check=True, stdout=sys.stderr)
         seconds = time.monotonic() - started
+    if compare:
+        return
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     cost = {
         "seconds": round(seconds),

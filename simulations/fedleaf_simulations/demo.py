@@ -7,11 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
+from fedleaf_client.photos.collection import read_collection
+from fedleaf_client.preview import preview
+from fedleaf_common import files
 from fedleaf_common.config import Settings
 from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import load_recipe
+from fedleaf_common.reports.page import render
 from fedleaf_common.results import Results
 from fedleaf_common.seeds import derive_seed
 from fedleaf_simulations.generated_leaves import Shape, Symptom, draw_leaf
+from fedleaf_simulations.run_folder import RunFolder
 from fedleaf_simulations.simulate import simulate
 
 ROUNDS = 8
@@ -78,6 +84,10 @@ def run_demo(out: Path, weights: Path | None, progress: Progress) -> Results:
         settings = Settings(rounds=ROUNDS, weights=weights)
         results = simulate([Path(scratch, name) for name in LABS], out, settings, progress, generated=True)
         shutil.copytree(scratch, out / PHOTOS_FOLDER, dirs_exist_ok=True)
+        previews = {
+            name: preview(read_collection(Path(scratch, name), progress), load_recipe(name), 2) for name in LABS
+        }
+    files.write_atomically(RunFolder(out).report, render(results, previews).encode())
     return results
 
 

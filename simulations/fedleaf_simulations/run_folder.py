@@ -9,8 +9,9 @@ from pathlib import Path
 from fedleaf_client.photos import listing
 from fedleaf_client.photos.collection import Collection
 from fedleaf_common import files
-from fedleaf_common.config import Plan, Recipe
+from fedleaf_common.config import Plan
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.recipe import Recipe
 from fedleaf_server import checkpoint
 from fedleaf_server.checkpoint import Checkpoint
 
@@ -18,7 +19,10 @@ _NEW_FOLDER = "Give another --out for a new run"
 
 
 class Manifest(files.Stored):
-    """All that decides a run's result. `labs` and `pins` hold digests; `earlier` is that of the run it continues."""
+    """All that decides a run's result. `labs` and `pins` hold digests; `earlier` is that of the run it continues.
+
+    `own` holds the recipes of the labs that do not use the federation's.
+    """
 
     format: int = 2
     plan: Plan
@@ -27,6 +31,7 @@ class Manifest(files.Stored):
     labs: dict[str, str]
     earlier: str | None
     generated: bool
+    own: dict[str, Recipe] = {}
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Earlier:
 
     start: Checkpoint
     recipe: Recipe
+    own: dict[str, Recipe]
     trained: frozenset[str]
     digest: str
 
@@ -49,11 +55,14 @@ class RunFolder:
     def home(self, lab: str) -> Path:
         return self.path / "labs" / lab
 
-    def require_usable(self, sites: Sequence[Path]) -> None:
-        """Refuse, before any work, a folder that holds other things or lies among the photos."""
+    def require_apart(self, sites: Sequence[Path]) -> None:
         for site in sites:
             if self.path.resolve().is_relative_to(site.resolve()):
                 raise FedleafError(f"{self.path} lies inside the photo folder {site}. Give an --out outside it.")
+
+    def require_usable(self, sites: Sequence[Path]) -> None:
+        """Refuse, before any work, a folder that holds other things or lies among the photos."""
+        self.require_apart(sites)
         if files.occupied(self.path, self._manifest):
             raise FedleafError(f"{self.path} already holds something that is no fedleaf run. {_NEW_FOLDER}.")
 
@@ -82,13 +91,14 @@ class RunFolder:
             raise FedleafError(f"The run in {self.path} is not finished. Run its command again, then start from it.")
         digest = hashlib.sha256(b"".join(offset.tobytes() for offset in state.current.offsets.values())).hexdigest()
         trained = listing.load_trained(self.path)
-        return Earlier(state.next_season(), files.load(Manifest, self._manifest).recipe, trained, digest)
+        manifest = files.load(Manifest, self._manifest)
+        return Earlier(state.next_season(), manifest.recipe, manifest.own, trained, digest)
 
     def _require_same(self, stored: Manifest, wanted: Manifest, labs: Sequence[Collection]) -> None:
         differences = [f"{key} = {was}" for key, was in stored.plan if was != getattr(wanted.plan, key)]
         if stored.labs.keys() != wanted.labs.keys():
             differences.append(f"the labs {', '.join(stored.labs)}")
-        if stored.recipe != wanted.recipe:
+        if (stored.recipe, stored.own) != (wanted.recipe, wanted.own):
             differences.append("another recipe")
         elif stored.pins != wanted.pins:
             differences.append("other pretrained weights")

@@ -1,47 +1,73 @@
 """From the photo folders on the command line to the labs of one run."""
 
 import textwrap
-from collections.abc import Sequence, Set
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from fedleaf_client.photos import split
 from fedleaf_client.photos.collection import Collection, lab_name, read_collection
 from fedleaf_client.photos.naming import UNSPECIFIED
-from fedleaf_common.config import Recipe, Settings, load_recipe, locate_recipe
+from fedleaf_client.training.pretrained import checked_recipe
+from fedleaf_common.config import Settings
+from fedleaf_common.design import Design, design_for
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import Recipe, locate_recipe
 from fedleaf_common.updates import MAX_LABS
+from fedleaf_simulations.run_folder import Earlier
+
+Resplit = Callable[[Collection], Collection]
 
 
 def read_labs(
-    sites: Sequence[Path], settings: Settings, trained_before: Set[str], progress: Progress
-) -> tuple[list[Collection], set[str]]:
-    """The labs in name order with their photos split, and the digests of all that the backbones will have seen."""
-    labs_per_site = settings.labs_per_site
-    if settings.masking and len(sites) * labs_per_site < 2:
+    sites: Sequence[Path], settings: Settings, progress: Progress, resplit: Resplit = split.split
+) -> list[Collection]:
+    """The labs in name order, with their photos split."""
+    count = len(sites) * settings.labs_per_site
+    if settings.masking and count < 2:
         raise FedleafError("One lab has nobody to mask its values with. Add a lab, or leave out --masking.")
-    if len(sites) * labs_per_site > MAX_LABS:
+    if count > MAX_LABS:
         raise FedleafError(f"A run takes at most {MAX_LABS} labs. Give fewer folders, or lower --labs-per-site.")
     _require_distinct_names(sites)
-    labs = [lab for site in sites for lab in split.deal(split.split(read_collection(site, progress)), labs_per_site)]
-    labs = [replace(lab, keeps_validation=settings.epsilon is not None) for lab in labs]
-    return split.separate(sorted(labs, key=lambda lab: lab.name), trained_before)
+    labs = [
+        lab for site in sites for lab in split.deal(resplit(read_collection(site, progress)), settings.labs_per_site)
+    ]
+    return sorted(labs, key=lambda lab: lab.name)
 
 
-def shared_recipe(labs: Sequence[Collection], settings: Settings, earlier: Recipe | None) -> Recipe:
-    """The recipe that the settings give, or else the earlier run's, or else the one on which the labs agree."""
-    if settings.recipe:
-        return load_recipe(settings.recipe)
-    if earlier:
-        return earlier
-    recipes = {load_recipe(locate_recipe(lab.recipe or "default", lab.root)): lab.name for lab in labs}
-    if len(recipes) > 1:
+def designs_for(
+    labs: Sequence[Collection], settings: Settings, given: Recipe | None, earlier: Earlier | None
+) -> tuple[Recipe, dict[str, Design]]:
+    """The federation's recipe, and each lab's design. A lab takes the `given`, its earlier or its own recipe."""
+
+    def recipe_of(lab: Collection) -> Recipe:
+        if earlier and (lab.name in earlier.own or not (earlier.own and lab.recipe)):
+            return earlier.own.get(lab.name, earlier.recipe)
+        return checked_recipe(locate_recipe(lab.recipe or "default", lab.root))
+
+    recipes = {lab.name: given or recipe_of(lab) for lab in labs}
+    common, first = settings.common, recipes[labs[0].name]
+    if common and common.casefold() == "none":
+        federation = None
+    elif common:
+        federation = checked_recipe(common)
+    elif earlier and earlier.own and not given:
+        federation = earlier.recipe
+    else:
+        federation = checked_recipe("default") if len(set(recipes.values())) > 1 else first
+    designs = {lab: design_for(recipe, federation) for lab, recipe in recipes.items()}
+    return federation or first, designs
+
+
+def require_sharing(designs: Mapping[str, Design], min_labs: int) -> None:
+    held = (item for design in designs.values() for item in design.backbones.items())
+    by_cut = Counter((name, member.size, member.tail_stages) for name, member in held if member.tail_stages)
+    if len(designs) > 1 and max(by_cut.values(), default=0) < min_labs:
         raise FedleafError(
-            f"The labs {' and '.join(recipes.values())} ask for different recipes, and a run has one. "
-            "Choose it with --recipe."
+            f"Nothing would be shared: no backbone is trained by {min_labs} of these labs. "
+            "Give them common members with --common default, or simulate each lab by itself."
         )
-    return next(iter(recipes))
 
 
 def partners(labs: Sequence[Collection]) -> dict[str, list[str]]:

@@ -7,6 +7,7 @@ import torch
 from opacus.accountants import RDPAccountant
 from scipy import stats
 
+import support
 from fedleaf_client.photos import split
 from fedleaf_client.photos.collection import read_collection
 from fedleaf_client.privacy import dp_sgd, noise
@@ -14,11 +15,10 @@ from fedleaf_client.privacy.accounting import Cost, epsilon_of
 from fedleaf_client.privacy.ledger import Ledger
 from fedleaf_client.privacy.releases import Releases
 from fedleaf_client.training.learner import Learner
-from fedleaf_client.training.workshop import Workshop
-from fedleaf_common.config import Settings, load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.messages import Failure, LabError
 from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import load_recipe
 from support import CLASSES, MOBILENET, make_lab
 
 ROUNDS = 3
@@ -28,7 +28,7 @@ ROUNDS = 3
 def learner(tmp_path_factory, recipe):
     root = tmp_path_factory.mktemp("private")
     lab = split.split(read_collection(make_lab(root / "lab", CLASSES[:3], train=16), Progress()))
-    workshop = Workshop(load_recipe(recipe), Settings(rounds=ROUNDS, epsilon=3, bfloat16=False), root / "cache")
+    workshop = support.workshop(load_recipe(recipe), root / "cache", rounds=ROUNDS, epsilon=3, bfloat16=False)
     return Learner(replace(lab, keeps_validation=True), workshop)
 
 

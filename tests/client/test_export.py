@@ -3,16 +3,18 @@ import onnx
 import pytest
 from scipy.special import softmax
 
+import support
 from fedleaf_client.diagnosis.metadata import Metadata, ModelClass
 from fedleaf_client.diagnosis.model import Model
+from fedleaf_client.ensemble import Ensemble
 from fedleaf_client.photos.collection import read_collection
+from fedleaf_client.track import Track
 from fedleaf_client.training import export
 from fedleaf_client.training.learner import Learner
-from fedleaf_client.training.workshop import Workshop
-from fedleaf_common.config import Settings, load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.fusion import Fusion, fuse
 from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import load_recipe
 from support import CLASSES, MOBILENET, RESNET, make_lab, small_recipe
 
 
@@ -20,9 +22,11 @@ from support import CLASSES, MOBILENET, RESNET, make_lab, small_recipe
 def exporting(tmp_path_factory):
     root = tmp_path_factory.mktemp("export")
     lab = read_collection(make_lab(root / "lab", CLASSES[:3], train=3, test=2), Progress())
-    workshop = Workshop(load_recipe(small_recipe(root / "r.toml", MOBILENET, RESNET)), Settings(), root / "cache")
-    learner, exporter = Learner(lab, workshop), export.Exporter(workshop)
+    workshop = support.workshop(load_recipe(small_recipe(root / "r.toml", MOBILENET, RESNET)), root / "cache")
+    learner, exporter = Learner(lab, workshop), export.Exporter()
     offsets, _ = learner.train({n: np.zeros(b.pin.length, np.float32) for n, b in workshop.backbones.items()}, 1, {})
+    ensemble = Ensemble(learner, Track(learner, root / "track"), root / "heads")
+    ensemble.track.offsets = offsets
 
     def write(path, fusion):
         metadata = Metadata(
@@ -34,7 +38,7 @@ def exporting(tmp_path_factory):
             fusion=fusion,
             generated=True,
         )
-        exporter.export(path, offsets, dict.fromkeys(offsets, learner.anchors), metadata, lab.on("train")[:3])
+        exporter.export(path, ensemble, metadata, lab.on("train")[:3])
 
     return write, lab.on("test"), softmax(learner.logits(offsets, {}, lab.on("test"), exact=True), axis=-1)
 

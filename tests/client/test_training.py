@@ -7,16 +7,16 @@ import pytest
 import timm
 import torch
 
+import support
 from fedleaf_client import verdict
 from fedleaf_client.photos.collection import Photo, read_collection
 from fedleaf_client.training import pretrained, stages
 from fedleaf_client.training.batches import round_batches
 from fedleaf_client.training.device import pick_hardware
 from fedleaf_client.training.learner import Learner
-from fedleaf_client.training.workshop import Workshop
-from fedleaf_common.config import MemberRecipe, Recipe, Settings, Training, load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import MemberRecipe, Recipe, Training, load_recipe
 from support import CLASSES, MOBILENET, RESNET, make_lab
 
 MEMBERS = [MemberRecipe(backbone=MOBILENET, size=64)]
@@ -68,7 +68,7 @@ def lab(tmp_path_factory):
 
 
 def one_round(lab, cache, cache_gb=1, **training):
-    workshop = Workshop(Recipe(members=MEMBERS, training=Training(**training)), Settings(cache_gb=cache_gb), cache)
+    workshop = support.workshop(Recipe(members=MEMBERS, training=Training(**training)), cache, cache_gb=cache_gb)
     learner = Learner(lab, workshop)
     workshop.prepare(workshop.uncached(learner.views_needed()), lambda: None)
     return learner.train({MOBILENET: np.zeros(workshop.backbones[MOBILENET].pin.length, np.float32)}, 1, {})[0][
@@ -104,14 +104,14 @@ def test_a_full_or_damaged_cache_changes_no_result(lab, tmp_path):
 
 
 def test_a_folder_of_weights_stands_in_for_the_hub(tmp_path, recipe):
-    settings, small = Settings(weights=tmp_path), load_recipe(recipe)
+    small = load_recipe(recipe)
     with pytest.raises(FedleafError, match="is missing"):
-        Workshop(small, settings, tmp_path)
+        support.workshop(small, tmp_path, weights=tmp_path)
     path = pretrained.copy_weights(MOBILENET, tmp_path)
-    assert Workshop(small, settings, tmp_path).digests == Workshop(small, Settings(), tmp_path).digests
+    assert support.workshop(small, tmp_path, weights=tmp_path).digests == support.workshop(small, tmp_path).digests
     pretrained.copy_weights(RESNET, tmp_path).replace(path)
     with pytest.raises(FedleafError, match="does not hold the weights"):
-        Workshop(small, settings, tmp_path)
+        support.workshop(small, tmp_path, weights=tmp_path)
 
 
 def test_an_unknown_backbone_gets_a_suggestion():

@@ -1,8 +1,9 @@
 import pytest
 
 from fedleaf_common import files
-from fedleaf_common.config import load_recipe, load_settings
+from fedleaf_common.config import load_settings
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.recipe import load_recipe
 
 
 @pytest.fixture

@@ -14,10 +14,11 @@ from fedleaf_client.deployment.settings import LabSettings, given_settings
 from fedleaf_client.photos import split
 from fedleaf_client.photos.collection import read_collection
 from fedleaf_common import files, identity
-from fedleaf_common.config import Plan, Recipe, load_recipe
+from fedleaf_common.config import Plan
 from fedleaf_common.enrolment import Briefing
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import Recipe, load_recipe
 from support import CLASSES, MOBILENET, make_lab
 
 
@@ -34,6 +35,18 @@ def test_a_servers_recipe_is_checked_against_the_labs_policy(member, training, p
     policy.check_recipe(load_recipe("default"), LabSettings())
     with pytest.raises(FedleafError, match=problem):
         policy.check_recipe(Recipe(members=[{"backbone": MOBILENET} | member], training=training), LabSettings())
+
+
+def test_a_server_cannot_blank_a_labs_photos_or_tie_it_up_with_a_huge_head(tmp_path):
+    photos = read_collection(make_lab(tmp_path / "lab", CLASSES[:2], train=2, test=1), Progress()).photos
+    for recipe in map(load_recipe, ("jasmine", "cassava")):
+        policy.check_recipe(recipe, LabSettings())
+        policy.check_preprocessing(recipe, photos)
+    members, blanking = [{"backbone": MOBILENET}], {"stage": "adaptive_threshold", "deviations": 3, "keep": 0}
+    with pytest.raises(FedleafError, match="almost nothing"):
+        policy.check_preprocessing(Recipe(members=members, preprocess=[blanking]), photos)
+    with pytest.raises(FedleafError, match="far more work"):
+        policy.check_recipe(Recipe(members=members, head={"kind": "issae", "epochs": 1000}), LabSettings())
 
 
 def test_the_server_sets_only_rounds_and_seed():
@@ -76,7 +89,7 @@ def test_a_resumed_run_leaves_new_photos_for_the_next_and_names_missing_ones(tmp
 
     def resume(plan=Plan()):  # noqa: B008
         current = season.season_for(tmp_path / "runs", briefing)
-        photos = season.photos_for(current, read_collection(root, Progress()), begun=True, private=False)
+        photos = season.photos_for(current, read_collection(root, Progress()), begun=True, keeps_validation=False)
         season.set_up(current, briefing, plan, recipe, {}, photos, begun=True)
         return photos.collection
 

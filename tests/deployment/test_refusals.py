@@ -162,6 +162,18 @@ def test_a_home_is_not_mixed_up_with_other_things(site):
     assert "Ask the coordinator for the invite again" in refused_join(site, "tidy")
 
 
+def test_a_lab_that_never_answers_is_given_up_at_the_deadline_and_a_restarted_one_is_asked_again(tmp_path):
+    with Site(tmp_path).init() as site:
+        server = site.start("--labs", 2, "--deadline", 8).until("Waiting")
+        slow, other = enrolled(site, "slow"), enrolled(site, "other")
+        node, _ = online(slow), online(other)
+        server.until(node.receive)
+        restarted = online(slow)
+        server.until(restarted.receive)
+        assert "left out" not in server.output
+        server.until("Lab slow is left out of the start: it did not answer in time")
+
+
 def test_an_expired_certificate_is_renewed_at_the_start_and_old_invites_still_work(tmp_path, monkeypatch):
     monkeypatch.setattr(certificates, "_SERVER_DAYS", -1)
     with Site(tmp_path).init("patient") as site:

@@ -19,7 +19,9 @@ STORED = Path(__file__).parent / "1"
 
 def holds(new, old):
     if isinstance(old, dict):
-        return all(holds(new[key], value) for key, value in old.items() if key not in ("format", "lab_weights"))
+        return all(
+            holds(new[key], value) for key, value in old.items() if key not in ("format", "lab_weights", "delivered")
+        )
     if isinstance(old, list):
         return all(holds(*pair) for pair in zip(new, old, strict=True))
     return new == old

@@ -39,8 +39,15 @@ def test_no_message_holds_a_name_or_a_path(federation):
 def test_replies_hold_only_the_listed_fields_and_integer_arrays(federation):
     pins = Checkpoint.load(federation.out / "server").history.pins
     public = {name: json.loads(pin.model_dump_json()) for name, pin in pins.items()}
-    profile = {"weight": 1, "pins": public, "reach": dict.fromkeys(pins, 0.012), "parts": ["tail", "projection"]}
-    allowed = [{}, {"tunes": True}, {"tunes": False}, profile | {"min_labs": 1, "noise": 0}]
+    profile = {
+        "weight": 1,
+        "members": list(pins),
+        "pins": public,
+        "reach": dict.fromkeys(pins, 0.012),
+        "parts": ["tail", "projection"],
+    }
+    receipt = {"members": list(pins), "fusion": {"rule": "auto", "optimiser": "irv-wsa"}}
+    allowed = [{}, receipt | {"tunes": True}, receipt | {"tunes": False}, profile | {"min_labs": 2, "noise": 0}]
     shapes = {f"{part}/{n}": (span.stop - span.start,) for n, pin in pins.items() for part, span in pin.parts.items()}
     shapes |= {f"energy/{name}": (1,) for name in shapes} | {
         "trained": (names.SKETCH_SLOTS,),

@@ -9,9 +9,9 @@ from typing import Any
 from fedleaf_client.deployment.peers import Peers
 from fedleaf_client.deployment.settings import REMEMBERED, LabSettings
 from fedleaf_common import files, identity
-from fedleaf_common.config import validate
 from fedleaf_common.enrolment import Invite
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.user_files import validate
 
 
 class Membership(files.Stored, frozen=False):

@@ -17,11 +17,11 @@ from fedleaf_client.key import lab_key
 from fedleaf_client.photos.collection import Collection, read_collection
 from fedleaf_client.photos.naming import UNSPECIFIED
 from fedleaf_common import files, identity
-from fedleaf_common.config import load_recipe
 from fedleaf_common.enrolment import Invite, Standing
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.names import normalise
 from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import load_recipe
 from fedleaf_common.results import Results
 
 _FIRST_CONTACT_S = 300

@@ -16,12 +16,14 @@ from fedleaf_client.photos.collection import Collection, lab_name
 from fedleaf_client.protection import masker_for, releases_for
 from fedleaf_client.training.export import Exporter
 from fedleaf_client.training.learner import Learner
-from fedleaf_client.training.workshop import Workshop
+from fedleaf_client.training.pretrained import checked_recipe
+from fedleaf_client.training.workshop import Stock, Workshop
 from fedleaf_common import files
-from fedleaf_common.config import Recipe, load_recipe, locate_recipe
+from fedleaf_common.design import design_for
 from fedleaf_common.enrolment import Briefing, Standing
 from fedleaf_common.messages import Finish
 from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import Recipe, locate_recipe
 from fedleaf_common.reports.page import render
 from fedleaf_common.results import LabOutcome, LabResult, Results
 
@@ -36,19 +38,26 @@ def prepare(
     begun = standing.begun or any(current.folder.glob("*.safetensors")) or current.concluded
     policy.check_rounds(briefing.rounds, settings)
     recipe = _recipe(briefing, current.manifest.recipe if begun and current.manifest else None, collection, settings)
-    photos = season.photos_for(current, collection, begun=begun, private=settings.epsilon is not None)
+    design = design_for(recipe, briefing.recipe)
+    if design.common or recipe == briefing.recipe:
+        policy.check_recipe(briefing.recipe, settings)
+    if recipe == briefing.recipe:
+        policy.check_preprocessing(recipe, collection.photos)
+    keeps_validation = settings.epsilon is not None or design.fits_heads
+    photos = season.photos_for(current, collection, begun=begun, keeps_validation=keeps_validation)
     for note in photos.collection.notes[len(collection.notes) :]:
         progress.note(f"  {note}")
-    progress.note(f"Loading {', '.join(recipe.backbones)}")
-    workshop = Workshop(recipe, settings.for_run(briefing), home.path / "cache")
+    progress.note(f"Loading {', '.join(design.backbones)}")
+    workshop = Workshop(design, Stock(settings.for_run(briefing), home.path / "cache"))
     season.set_up(current, briefing, workshop.plan, recipe, workshop.digests, photos, begun=begun)
     learner = Learner(photos.collection, workshop, seed_name=lab_name(collection.root))
     accept = partial(home.peers.accept, pin_new=not settings.only_trusted_peers, progress=progress)
     lab = Lab(
         learner,
         current.folder,
-        Exporter(workshop),
+        Exporter(),
         progress,
+        min_labs=settings.min_labs,
         masker=masker_for(learner, briefing.digest, home=home.path, min_labs=settings.min_labs, accept=accept),
         privacy=releases_for(learner, briefing.run_id, home=home.path, folder=current.folder),
         on_finish=partial(_record, home, current, workshop, briefing, photos),
@@ -75,11 +84,7 @@ def publish(home: Home, current: Season) -> Results:
 def _recipe(briefing: Briefing, begun_with: Recipe | None, collection: Collection, settings: LabSettings) -> Recipe:
     """The option, or else lab.toml's, or else the one that the run began with, or else the server's."""
     own = settings.recipe or (collection.recipe and locate_recipe(collection.recipe, collection.root))
-    if own:
-        return load_recipe(own)
-    if begun_with is None:
-        policy.check_recipe(briefing.recipe, settings)
-    return begun_with or briefing.recipe
+    return checked_recipe(own) if own else begun_with or briefing.recipe
 
 
 def _record(
@@ -90,7 +95,7 @@ def _record(
         results = Results(
             generated=False,
             plan=workshop.plan,
-            recipe=workshop.recipe,
+            recipe=workshop.design.common or workshop.design.own,
             continued=briefing.continued,
             labs={
                 photos.collection.name: LabResult(**dict(outcome), **dict(request.traffic), shares_classes_with=None)

@@ -1,13 +1,22 @@
 """The server's settings are data, and a lab checks them before it downloads or trains anything."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from fedleaf_client.deployment.settings import LabSettings
+from fedleaf_client.photos.collection import Photo
+from fedleaf_client.pictures.preparation import prepare
 from fedleaf_client.training.pretrained import count_weights
-from fedleaf_common.config import Recipe
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.recipe import Recipe
+from fedleaf_common.stages import Preparation
 
 _MIN_ROUND_PHOTOS = 32
 _MIN_LEARNING_RATE = 1e-5
 _MAX_MEMBERS = 16
+_MAX_HEAD_STEPS, _MAX_HEAD_UNITS = 50_000, 8192
+_MIN_CONTRAST = 0.2
 
 
 def check_rounds(rounds: int, settings: LabSettings) -> None:
@@ -17,14 +26,18 @@ def check_rounds(rounds: int, settings: LabSettings) -> None:
 
 def check_recipe(recipe: Recipe, settings: LabSettings) -> None:
     """For the server's recipe. A lab's own is its own affair."""
-    training, own = recipe.training, "give this lab its own --recipe"
+    training, head = recipe.training, recipe.head
     if training.batch_size * training.max_steps < _MIN_ROUND_PHOTOS:
-        _refuse(f"a round would rest on fewer than {_MIN_ROUND_PHOTOS} photos, which exposes them", own)
+        _refuse(f"a round would rest on fewer than {_MIN_ROUND_PHOTOS} photos, which exposes them")
     rates = [training.projection_learning_rate, *(member.learning_rate for member in recipe.members)]
     if min(rates) < _MIN_LEARNING_RATE:
-        _refuse(f"with a learning rate under {_MIN_LEARNING_RATE:g}, this lab would be no cover for its peers", own)
+        _refuse(f"with a learning rate under {_MIN_LEARNING_RATE:g}, this lab would be no cover for its peers")
     if len(recipe.members) > _MAX_MEMBERS:
-        _refuse(f"it has more than {_MAX_MEMBERS} members", own)
+        _refuse(f"it has more than {_MAX_MEMBERS} members")
+    steps = head.epochs * head.epoch_steps * (head.evaluations if head.kind == "issae" else 1)
+    widths = max(sum(member.layers or head.layers) for member in recipe.members)
+    if steps > _MAX_HEAD_STEPS or widths > _MAX_HEAD_UNITS:
+        _refuse("its heads would take far more work than any published method's")
     millions = sum(count_weights(backbone) for backbone in recipe.backbones) / 1e6
     if millions > settings.max_million_weights:
         problem = (
@@ -33,5 +46,17 @@ def check_recipe(recipe: Recipe, settings: LabSettings) -> None:
         _refuse(problem, "raise max_million_weights in --config")
 
 
-def _refuse(problem: str, remedy: str) -> None:
-    raise FedleafError(f"This lab refuses the server's run: {problem}. Ask the coordinator to change it, or {remedy}.")
+def check_preprocessing(recipe: Recipe, photos: Sequence[Photo]) -> None:
+    """Stages that wipe this lab's photos out would make it no cover for peers that see theirs."""
+
+    def contrast(steps: Preparation) -> float:
+        pictures = (prepare(photo.open(steps.size), steps) for photo in photos[:4])
+        return float(sum(np.ptp(np.percentile(pixels, (5, 95))) for pixels in pictures))
+
+    if contrast(recipe.preparation) < _MIN_CONTRAST * contrast(Preparation(size=recipe.preparation.size)):
+        _refuse("its preprocessing leaves almost nothing of this lab's photos")
+
+
+def _refuse(problem: str, remedy: str = "") -> None:
+    choice = f", or {remedy}" if remedy else ""
+    raise FedleafError(f"This lab refuses the server's run: {problem}. Ask the coordinator to change it{choice}.")

@@ -7,9 +7,10 @@ from pathlib import Path
 from fedleaf_client.photos import listing, split
 from fedleaf_client.photos.collection import Collection, Photo
 from fedleaf_common import files
-from fedleaf_common.config import Plan, Recipe
+from fedleaf_common.config import Plan
 from fedleaf_common.enrolment import Briefing
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.recipe import Recipe
 
 RESULTS_FILE = "results.json"
 _MANIFEST = "run.json"
@@ -60,7 +61,7 @@ def season_for(runs: Path, briefing: Briefing) -> Season:
     return own[-1] if own else Season(runs / f"{int(seasons[-1].folder.name) + 1 if seasons else 1:03}", None)
 
 
-def photos_for(season: Season, collection: Collection, *, begun: bool, private: bool) -> Photos:
+def photos_for(season: Season, collection: Collection, *, begun: bool, keeps_validation: bool) -> Photos:
     """Split the photos. A run that has begun goes on without those added since."""
     if begun and season.manifest:
         listed = set(season.manifest.photos)
@@ -70,7 +71,7 @@ def photos_for(season: Season, collection: Collection, *, begun: bool, private: 
         collection = replace(collection, photos=kept, notes=collection.notes + note)
     others = (other.folder for other in seasons_in(season.folder.parent) if other.folder != season.folder)
     before = frozenset().union(*map(listing.load_trained, others))
-    drawn = replace(split.split(collection), keeps_validation=private)
+    drawn = replace(split.split(collection), keeps_validation=keeps_validation)
     (lab,), trained = split.separate([drawn], before)
     retired = [photo for photo in drawn.on("validation") if photo.digest in before]
     return Photos(lab, sorted({photo.digest for photo in collection.photos}), trained - before, retired)

@@ -5,9 +5,11 @@ from typing import Any
 
 from pydantic import Field
 
-from fedleaf_common.config import Machine, Privacy, Settings, locate_recipe, read_toml, validate
+from fedleaf_common.config import Machine, Privacy, Settings
 from fedleaf_common.enrolment import Briefing
+from fedleaf_common.recipe import locate_recipe
 from fedleaf_common.secure_sum.terms import MIN_LABS
+from fedleaf_common.user_files import read_toml, validate
 
 REMEMBERED = {"crop", "local_heads", "epsilon", "delta", "only_trusted_peers"}
 """A home keeps these, so that leaving an option out never weakens a lab's privacy."""

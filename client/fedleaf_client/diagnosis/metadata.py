@@ -3,9 +3,11 @@
 from fedleaf_common.files import Record, Stored
 from fedleaf_common.fusion import Fusion
 from fedleaf_common.results import Kind, Source
+from fedleaf_common.stages import Preparation
 
 KEY = "fedleaf"
 INPUT = "photos"
+PREPARED_INPUT = "prepared"
 OUTPUT = "probabilities"
 
 
@@ -21,8 +23,10 @@ class Metadata(Stored):
     """`classes` are the output's columns; `untrained` were wanted but no lab trained them, so they have none.
 
     The input is the upright RGB photo squeezed to `size` by `size` pixels, as uint8 (photos, size, size, 3).
+    A model with a `preparation` takes the photo after that as its input "prepared", instead or as well.
     """
 
+    format: int = 2
     classes: tuple[ModelClass, ...]
     untrained: tuple[ModelClass, ...]
     size: int
@@ -31,3 +35,4 @@ class Metadata(Stored):
     backbones: tuple[str, ...]
     fusion: Fusion
     generated: bool
+    preparation: Preparation | None = None

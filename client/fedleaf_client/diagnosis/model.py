@@ -12,7 +12,7 @@ from fedleaf_client.diagnosis.metadata import INPUT, KEY, OUTPUT, Metadata
 from fedleaf_client.photos import folders
 from fedleaf_client.photos.decode import UnreadablePhotoError, decode, to_input
 from fedleaf_common import files
-from fedleaf_common.arrays import Floats
+from fedleaf_common.arrays import Floats, Pixels
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 
@@ -68,5 +68,13 @@ class Model:
         return diagnoses, unread
 
     def probabilities(self, photo: Path) -> Floats:
-        pixels = to_input(decode(photo, self.metadata.size), self.metadata.size)
-        return np.asarray(self._session.run([OUTPUT], {INPUT: pixels[None]})[0][0])
+        inputs = {port.name: self._pixels(photo, port.name)[None] for port in self._session.get_inputs()}
+        return np.asarray(self._session.run([OUTPUT], inputs)[0][0])
+
+    def _pixels(self, photo: Path, name: str) -> Pixels:
+        size, preparation = self.metadata.size, self.metadata.preparation
+        if name == INPUT or preparation is None:
+            return to_input(decode(photo, size), size)
+        from fedleaf_client.pictures.preparation import prepare  # OpenCV and SciPy, which other models do without.
+
+        return prepare(decode(photo, preparation.size), preparation)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pydantic import Field
 
-from fedleaf_common.config import read_toml
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.files import Record
 from fedleaf_common.names import normalise
+from fedleaf_common.user_files import read_toml
 
 UNSPECIFIED = "unspecified"
 _CROP_MARK = "___"

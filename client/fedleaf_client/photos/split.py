@@ -23,6 +23,15 @@ def split(collection: Collection) -> Collection:
     return _keep_trainable(replace(collection, photos=tuple(photos)), {"validation", "test"} - collection.given)
 
 
+def fold(collection: Collection, index: int, folds: int) -> Collection:
+    """Test on one of several even shares of each class. Any sides that the user gave are pooled first."""
+    ranks: dict[str, int] = {}
+    for photo in sorted(collection.photos, key=lambda photo: (photo.label, photo.digest[::-1])):
+        ranks.setdefault(photo.digest, len(ranks))
+    photos = tuple(replace(p, side="test" if ranks[p.digest] % folds == index else "train") for p in collection.photos)
+    return _keep_trainable(split(replace(collection, photos=photos, given=frozenset({"train", "test"}))), {"test"})
+
+
 def spends_validation(collection: Collection) -> bool:
     """Whether the finishing rounds train on the validation photos. A user's own val/ is never trained on."""
     drawn = "validation" not in collection.given and not collection.keeps_validation

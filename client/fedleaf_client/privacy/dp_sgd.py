@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fedleaf_client.photos.collection import Photo
 from fedleaf_client.privacy import noise
 from fedleaf_client.training.learner import Heads, Learner, Offsets
-from fedleaf_client.training.views import PLAIN, View
+from fedleaf_client.training.views import View
 from fedleaf_client.training.workshop import Workshop
 from fedleaf_common import schedule
 from fedleaf_common.arrays import Floats
@@ -42,7 +42,8 @@ def require_photos_apart(workshop: Workshop) -> None:
     """Refuse a network in which a photo's embedding depends on its batch: clipping could not bound its effect."""
     chance = torch.Generator().manual_seed(0)
     for name, backbone in workshop.backbones.items():
-        batches = torch.randint(256, (2, 2, workshop.size, workshop.size, 3), generator=chance, dtype=torch.uint8)
+        size = backbone.member.size
+        batches = torch.randint(256, (2, 2, size, size, 3), generator=chance, dtype=torch.uint8)
         batches[1, 0], batches[1, 1] = batches[0, 0], 0
         with torch.no_grad():
             first, second = (backbone.tail(backbone.features(b.to(workshop.hardware.device)))[0] for b in batches)
@@ -104,7 +105,7 @@ def _bounded(values: Tensor) -> Tensor:
 def _embed(learner: Learner, name: str, photos: Sequence[Photo]) -> Tensor:
     """One view of each photo, so that no photo counts twice. Sampling may leave a round with none."""
     if photos:
-        return learner.embed(name, [View(photo, PLAIN) for photo in photos])
+        return learner.embed(name, [View(learner.wing_of(name).viewer, photo) for photo in photos])
     width = learner.workshop.backbones[name].projection.in_features
     return torch.zeros(0, width, device=learner.workshop.hardware.device)
 

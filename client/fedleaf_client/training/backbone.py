@@ -1,6 +1,5 @@
 """A backbone: a frozen trunk, a trained tail, and a projection into the space of name anchors."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,10 @@ from torch import Tensor, nn
 
 from fedleaf_client.training import pretrained, stages
 from fedleaf_common.arrays import Floats
-from fedleaf_common.config import MemberRecipe
+from fedleaf_common.errors import FedleafError
 from fedleaf_common.messages import Pin
 from fedleaf_common.names import ANCHOR_WIDTH
+from fedleaf_common.recipe import MemberRecipe
 
 
 class Backbone(nn.Module):
@@ -20,15 +20,20 @@ class Backbone(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, member: MemberRecipe, weights: Path, device: torch.device) -> None:
+    def __init__(self, member: MemberRecipe, folder: Path | None, device: torch.device) -> None:
+        """`folder` holds the pretrained weights, if they are not to be downloaded."""
         super().__init__()
-        network: Any = pretrained.create_network(member, weights)
+        network: Any
+        network, sha256 = pretrained.load(member, folder)
         self.member = member
         self.register_buffer("mean", 255 * torch.tensor(network.pretrained_cfg["mean"]).view(1, 3, 1, 1))
         self.register_buffer("deviation", 255 * torch.tensor(network.pretrained_cfg["std"]).view(1, 3, 1, 1))
         self.trunk, self.tail = stages.cut(network, member)
-        with torch.no_grad():
-            width = self.tail(self.trunk(torch.zeros(1, 3, member.size, member.size))).shape[1]
+        try:
+            with torch.no_grad():
+                width = self.tail(self.trunk(torch.zeros(2, 3, member.size, member.size))).shape[1]
+        except RuntimeError as error:
+            raise FedleafError(f"{member.backbone} cannot take {member.size} pixels. Raise its size.") from error
         self.projection = nn.Linear(width, ANCHOR_WIDTH)
         nn.init.zeros_(self.projection.weight)
         nn.init.zeros_(self.projection.bias)
@@ -36,7 +41,7 @@ class Backbone(nn.Module):
         self._shared = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         self._pretrained = self._flat()
         self.pin = Pin(
-            pretrained_sha256=hashlib.sha256(weights.read_bytes()).hexdigest(),
+            pretrained_sha256=sha256,
             tail_stages=member.tail_stages,
             size=member.size,
             shapes={name: tuple(weight.shape) for name, weight in self._shared.items()},

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedleaf_client.photos.collection import Photo
-from fedleaf_client.training.views import View
-from fedleaf_common.config import Recipe
+from fedleaf_common.recipe import Recipe
 from fedleaf_common.seeds import derive_seed
 
 
-def round_batches(photos: Sequence[Photo], recipe: Recipe, number: int, seed: int) -> list[list[View]]:
-    """Batches of near-equal size from an endless series of shuffled passes, each showing a photo's next view.
+def round_batches(photos: Sequence[Photo], recipe: Recipe, number: int, seed: int) -> list[list[tuple[Photo, int]]]:
+    """Batches of (photo, view number), of near-equal size, from an endless series of shuffled passes.
 
-    A lab too large for one pass a round goes on where the last round stopped.
+    Each pass shows a photo's next view. A lab too large for one pass a round goes on where the last round stopped.
     """
     training, count = recipe.training, len(photos)
     one_pass = math.ceil(count / training.batch_size)
@@ -25,5 +24,5 @@ def round_batches(photos: Sequence[Photo], recipe: Recipe, number: int, seed: in
     views = []
     for current, place in zip(passes.tolist(), places.tolist(), strict=True):
         photo = photos[orders[current][place]]
-        views.append(View(photo, (int(photo.digest[8:12], 16) + current) % recipe.augmentation.views))
+        views.append((photo, (int(photo.digest[8:12], 16) + current) % recipe.augmentation.views))
     return [[views[i] for i in batch] for batch in np.array_split(np.arange(length), steps)]

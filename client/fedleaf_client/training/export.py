@@ -1,6 +1,5 @@
 """The fused ensemble as one ONNX file, checked against PyTorch before it is kept."""
 
-import hashlib
 import logging
 import warnings
 from collections.abc import Sequence
@@ -11,16 +10,15 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from fedleaf_client.diagnosis.metadata import INPUT, KEY, OUTPUT, Metadata
+from fedleaf_client.diagnosis.metadata import INPUT, KEY, OUTPUT, PREPARED_INPUT, Metadata
 from fedleaf_client.diagnosis.model import Model
+from fedleaf_client.ensemble import Ensemble
 from fedleaf_client.photos.collection import Photo
-from fedleaf_client.photos.decode import to_input
-from fedleaf_client.training.learner import Heads, Offsets
-from fedleaf_client.training.workshop import Workshop
+from fedleaf_client.training.graph import graph_of
+from fedleaf_client.training.views import PLAIN
 from fedleaf_common import files
-from fedleaf_common.arrays import Floats
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.fusion import Fusion, fuse
+from fedleaf_common.messages import array_digest
 
 _TOLERANCE = 1e-3
 _EMBEDDINGS = "embeddings"
@@ -30,31 +28,32 @@ _OPSET = 18
 class Exporter:
     """Tracing the backbones is the slow part, so labs that export the same ones share one trace."""
 
-    def __init__(self, workshop: Workshop) -> None:
-        self._workshop = workshop
+    def __init__(self) -> None:
         self._traced: tuple[object, onnx.ModelProto] | None = None
 
-    def export(self, path: Path, offsets: Offsets, heads: Heads, metadata: Metadata, check: Sequence[Photo]) -> float:
-        """Write the model. Returns the largest gap in probability between ONNX and PyTorch on the `check` photos."""
-        weights = metadata.fusion.weights
-        names = [name for name, weight in zip(offsets, weights, strict=True) if weight or not any(weights)]
-        for name in names:
-            self._workshop.backbones[name].load_offset(offsets[name])
-        body = _Body([self._workshop.backbones[name] for name in names]).eval()
-        fusion = _only(metadata.fusion, [list(offsets).index(name) for name in names])
-        head = _Head(np.stack([heads[name] for name in names]), fusion).eval()
-        pixels = torch.from_numpy(np.stack([to_input(photo.open(metadata.size), metadata.size) for photo in check]))
-        body.cpu()  # A GPU's faster float32 arithmetic would differ from onnxruntime's by more than the tolerance.
+    def export(self, path: Path, ensemble: Ensemble, metadata: Metadata, check: Sequence[Photo]) -> float:
+        """Write the model. Returns the largest gap in probability between it and training on the `check` photos."""
+        learner, offsets = ensemble.learner, ensemble.track.offsets
+        body, head = graph_of(ensemble, metadata.fusion)
+        for tap in body.taps:
+            tap.backbone.load_offset(offsets[tap.name])
+        viewer = learner.own_wing.viewer
+        metadata = metadata.model_copy(
+            update={"preparation": viewer.preparation if PREPARED_INPUT in body.inputs else None}
+        )
+        viewers = {INPUT: (learner.common_wing or learner.own_wing).viewer, PREPARED_INPUT: viewer}
+        pixels = [torch.from_numpy(np.stack([viewers[n].pixels(photo, PLAIN) for photo in check])) for n in body.inputs]
+        modules = nn.ModuleList([body, head]).cpu()  # A GPU's float32 would differ from onnxruntime's too much.
         try:
             with torch.no_grad():
                 embeddings = body(pixels)
                 expected = head(embeddings).numpy()
-            key = [(name, hashlib.sha256(offsets[name].data).digest()) for name in names]
+            key = [(*tap, array_digest(offsets[tap.name])) for tap in body.taps], [p.shape[1:] for p in pixels]
             if self._traced is None or self._traced[0] != key:
-                self._traced = key, _trace(body, pixels, INPUT, _EMBEDDINGS)
+                self._traced = key, _trace(body, pixels, body.inputs, _EMBEDDINGS)
+            model = _join(self._traced[1], _trace(head, embeddings, [_EMBEDDINGS], OUTPUT))
         finally:
-            body.to(self._workshop.hardware.device)
-        model = _join(self._traced[1], _trace(head, embeddings, _EMBEDDINGS, OUTPUT))
+            modules.to(learner.workshop.hardware.device)
         onnx.helper.set_model_props(model, {KEY: metadata.model_dump_json()})
         unchecked = path.with_name(f".{path.name}.unchecked")
         files.write_atomically(unchecked, model.SerializeToString())
@@ -67,43 +66,20 @@ class Exporter:
         return gap
 
 
-class _Body(nn.Module):
-    def __init__(self, backbones: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.backbones = nn.ModuleList(backbones)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return torch.stack([backbone(pixels) for backbone in self.backbones], 1)
-
-
-class _Head(nn.Module):
-    columns: Tensor
-
-    def __init__(self, heads: Floats, fusion: Fusion) -> None:
-        super().__init__()
-        self.register_buffer("columns", torch.from_numpy(heads).transpose(1, 2).contiguous())
-        self.fusion = fusion
-
-    def forward(self, embeddings: Tensor) -> Tensor:
-        return fuse(self.fusion, (embeddings.transpose(0, 1) @ self.columns).softmax(-1), torch)
-
-
-def _only(fusion: Fusion, members: Sequence[int]) -> Fusion:
-    lists = {field: values for field, values in fusion if isinstance(values, tuple) and values}
-    return fusion.model_copy(update={field: tuple(values[i] for i in members) for field, values in lists.items()})
-
-
-def _trace(module: nn.Module, example: Tensor, input_name: str, output_name: str) -> onnx.ModelProto:
+def _trace(
+    module: nn.Module, example: Tensor | list[Tensor], input_names: list[str], output_name: str
+) -> onnx.ModelProto:
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    count = {0: torch.export.Dim("count")}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
             module,
             (example,),
-            input_names=[input_name],
+            input_names=input_names,
             output_names=[output_name],
-            dynamic_shapes=({0: torch.export.Dim("count")},),
+            dynamic_shapes=([count] * len(example) if isinstance(example, list) else count,),
             opset_version=_OPSET,
             verbose=False,
         )

@@ -1,4 +1,4 @@
-"""The one training loop and the one scoring loop, for a federation and for a lab alone."""
+"""The loop that trains backbones, and the one that scores them: for every recipe, federated or alone."""
 
 import hashlib
 import secrets
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from fedleaf_client.photos.collection import Collection, Photo
 from fedleaf_client.photos.split import spends_validation
 from fedleaf_client.training.batches import round_batches
-from fedleaf_client.training.views import PLAIN, View
+from fedleaf_client.training.views import View
+from fedleaf_client.training.wing import Wing, require_private_stages, wing_for
 from fedleaf_client.training.workshop import Workshop
 from fedleaf_common import names, schedule
 from fedleaf_common.arrays import Floats, Integers
@@ -21,6 +22,7 @@ Offsets = Mapping[str, Floats]
 Heads = dict[str, Floats]
 """Per backbone, a row of ANCHOR_WIDTH numbers for each of the lab's classes. Where one is absent, the anchors serve."""
 
+_MAX_HEAD_SAMPLES = 6000
 _SCORING_BATCH = 32
 _MAX_VALIDATION = 1000  # Scored every round, so bounded like the steps.
 
@@ -38,6 +40,15 @@ class Learner:
         distinct = {photo.digest: photo for photo in collection.on("validation")}
         self.validation = [distinct[digest] for digest in sorted(distinct)[:_MAX_VALIDATION]]
         self.anchors = names.anchors([leaf_class.key for leaf_class in collection.classes])
+        design, seed, photos = workshop.design, workshop.plan.seed, collection.on("train")
+        if workshop.plan.epsilon:
+            require_private_stages(design.own, collection.name)
+        self.own_wing = wing_for(design.own, design.own_backbones, photos, seed)
+        self.common_wing = wing_for(design.common, design.common_backbones, photos, seed) if design.common else None
+
+    def wing_of(self, backbone: str) -> Wing:
+        """The wing that trains a backbone, and shows it photos for its name anchors."""
+        return self.common_wing if self.common_wing and backbone in self.common_wing.viewer.backbones else self.own_wing
 
     def new_heads(self) -> Heads:
         """Local heads start from a secret, so that guessed names say nothing of them.
@@ -58,23 +69,31 @@ class Learner:
     def training_photos(self, number: int) -> list[Photo]:
         return self.collection.on("train") + ([] if self.holds_out(number) else self.collection.on("validation"))
 
+    def head_views(self) -> list[list[View]]:
+        """What the own recipe's head is fitted on: for each view number, that view of every sample."""
+        wing, views = self.own_wing, self.own_wing.recipe.augmentation.views
+        samples = sorted([*self.collection.on("train"), *wing.extra], key=lambda photo: photo.digest[::-1])
+        samples = samples[: max(_MAX_HEAD_SAMPLES // views, _MAX_HEAD_SAMPLES // 3)]
+        return [[View(wing.viewer, photo, number) for photo in samples] for number in range(views)]
+
     def views_needed(self) -> list[View]:
         """Every view that the run will ask for, the most used first."""
-        plan = self.workshop.plan
+        plan, wings = self.workshop.plan, [wing for wing in (self.common_wing, self.own_wing) if wing]
         rounds = range(1, plan.rounds + 1) if plan.alone or not plan.epsilon else ()
-        trained = [view for number in rounds for batch in self._batches(number) for view in batch]
+        views = [view for wing in wings for number in rounds for batch in self._batches(wing, number) for view in batch]
         private = self.collection.on("train") if plan.epsilon else []
-        validated = [View(photo, PLAIN) for photo in (*self.validation, *private)]
-        tested = [View(photo, PLAIN, exact=True) for photo in self.collection.on("test")]
-        return list(dict.fromkeys(trained + validated + tested))
+        views += [View(wing.viewer, photo) for wing in wings for photo in (*self.validation, *private)]
+        views += [view for alike in self.head_views() for view in alike] if self.workshop.design.fits_heads else []
+        views += [View(wing.viewer, photo, exact=True) for wing in wings for photo in self.collection.on("test")]
+        return list(dict.fromkeys(views))
 
     def train(self, offsets: Offsets, number: int, heads: Heads) -> tuple[dict[str, Floats], float]:
         """Run round `number` from `offsets`, updating `heads`. Returns each tail's change, and the mean loss."""
-        batches, changes, losses = self._batches(number), {}, []
+        changes, losses = {}, []
         for name, offset in offsets.items():
             backbone = self.workshop.backbones[name]
             backbone.load_offset(offset)
-            losses += self._train_member(name, batches, number, heads)
+            losses += self._train_member(name, self._batches(self.wing_of(name), number), number, heads)
             changes[name] = backbone.change_from(offset)
         return changes, float(torch.stack(losses).mean())
 
@@ -86,7 +105,10 @@ class Learner:
             backbone, head = self.workshop.backbones[name], self.head(name, heads)
             backbone.load_offset(offset)
             for start in range(0, len(photos), _SCORING_BATCH):
-                views = [View(photo, PLAIN, exact) for photo in photos[start : start + _SCORING_BATCH]]
+                views = [
+                    View(self.wing_of(name).viewer, photo, exact=exact)
+                    for photo in photos[start : start + _SCORING_BATCH]
+                ]
                 projected = backbone.projection(self.embed(name, views))
                 row[start : start + len(views)] = (projected @ head.T).cpu().numpy()
         return logits
@@ -97,13 +119,14 @@ class Learner:
     def truth(self, photos: Sequence[Photo]) -> Integers:
         return np.array([photo.label for photo in photos], np.int64)
 
-    def _batches(self, number: int) -> list[list[View]]:
+    def _batches(self, wing: Wing, number: int) -> list[list[View]]:
         seed = derive_seed(self.workshop.plan.seed, self._seed_name)
-        return round_batches(self.training_photos(number), self.workshop.recipe, number, seed)
+        batches = round_batches([*self.training_photos(number), *wing.extra], wing.recipe, number, seed)
+        return [[View(wing.viewer, photo, view) for photo, view in batch] for batch in batches]
 
     def _train_member(self, name: str, batches: list[list[View]], number: int, heads: Heads) -> list[Tensor]:
         """The loss covers only classes of which the lab has photos, so it never argues against the others."""
-        backbone, training, plan = self.workshop.backbones[name], self.workshop.recipe.training, self.workshop.plan
+        backbone, training, plan = self.workshop.backbones[name], self.wing_of(name).recipe.training, self.workshop.plan
         pace = schedule.pace(number, plan.rounds)
         tail = [weight for weight in backbone.tail.parameters() if weight.requires_grad]
         head = self.head(name, heads).requires_grad_(name in heads)

@@ -1,6 +1,7 @@
 """Pretrained timm networks, from the model hub or from a folder. There is no fallback to random weights."""
 
 import difflib
+import hashlib
 import logging
 import shutil
 from pathlib import Path
@@ -12,15 +13,38 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from fedleaf_common.config import MemberRecipe
+from fedleaf_client.training.ecnn import Ecnn
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.recipe import ECNN, MemberRecipe, Recipe, load_recipe, recipe_file
 
 _HUB_FILE = "model.safetensors"
 
 
+def load(member: MemberRecipe, folder: Path | None) -> tuple[nn.Module, str]:
+    """The network, and the SHA-256 of the weights that it starts from."""
+    if member.backbone == ECNN:
+        network = Ecnn()
+        return network, hashlib.sha256(b"".join(w.detach().numpy().tobytes() for w in network.parameters())).hexdigest()
+    file = weights_file(member.backbone, folder)
+    with file.open("rb") as content:
+        return create_network(member, file), hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def checked_recipe(name_or_file: str) -> Recipe:
+    """A recipe whose backbones all exist, which only timm can tell."""
+    recipe = load_recipe(name_or_file)
+    for number, backbone in enumerate(recipe.backbones, 1):
+        try:
+            if backbone != ECNN:
+                require_backbone(backbone)
+        except FedleafError as error:
+            raise FedleafError(f"{recipe_file(name_or_file)}: members.{number}.backbone: {error}") from error
+    return recipe
+
+
 def weights_file(backbone: str, folder: Path | None) -> Path:
     """The backbone's file in `folder` if one is given. Otherwise the hub's copy, downloaded once."""
-    repository = _repository(backbone)
+    repository = require_backbone(backbone)
     if folder:
         path = folder / f"{backbone}.safetensors"
         if not path.is_file():
@@ -47,7 +71,9 @@ def copy_weights(backbone: str, folder: Path) -> Path:
 
 def count_weights(backbone: str) -> int:
     """Without downloading or allocating them."""
-    _repository(backbone)
+    if backbone == ECNN:
+        return sum(weight.numel() for weight in Ecnn().parameters())
+    require_backbone(backbone)
     with torch.device("meta"):
         return sum(weight.numel() for weight in timm.create_model(backbone, num_classes=0).parameters())
 
@@ -65,7 +91,8 @@ def create_network(member: MemberRecipe, file: Path) -> nn.Module:
     return network.eval()
 
 
-def _repository(backbone: str) -> str:
+def require_backbone(backbone: str) -> str:
+    """Returns its repository on the model hub."""
     known = timm.list_pretrained()
     if backbone not in known:
         close = [name for name in known if name.startswith(f"{backbone}.")] or difflib.get_close_matches(

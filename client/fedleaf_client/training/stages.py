@@ -1,33 +1,53 @@
 """Cutting a timm network into a trunk and a tail."""
 
+import itertools
 from collections import OrderedDict
 from typing import Any
 
 import torch
-from timm.models import ConvNeXt, EfficientNet, MobileNetV3, ResNet, VisionTransformer
+from timm.models import (
+    VGG,
+    ConvNeXt,
+    DenseNet,
+    EfficientNet,
+    InceptionV3,
+    MobileNetV3,
+    ResNet,
+    VisionTransformer,
+    Xception,
+)
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from fedleaf_common.config import MemberRecipe
+from fedleaf_client.training.ecnn import Ecnn
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.recipe import MemberRecipe
 
 
 def cut(network: Any, member: MemberRecipe) -> tuple[nn.Sequential, nn.Sequential]:
-    """The trunk, from a normalised picture, and the tail, up to the embedding. Changes `network`."""
-    _fold_batch_norms(network)
+    """The trunk, from a normalised picture, and the tail, up to the embedding. Changes `network`.
+
+    With no tail stages, the trunk is the whole network.
+    """
+    pretrained = not isinstance(network, Ecnn)
+    if pretrained:
+        _fold_batch_norms(network)
     stem, stages, end = _parts(network, member)
     if member.tail_stages > len(stages):
         raise FedleafError(f"{member.backbone} has {len(stages)} stages. Set its tail_stages to that or less.")
     first = len(stages) - member.tail_stages
     trunk = nn.Sequential(*stem, *stages[:first])
+    if not member.tail_stages:
+        return trunk.extend(nn.Sequential(*end)).requires_grad_(False), nn.Sequential()
     if isinstance(network, VisionTransformer):
         trunk.append(_MergePatches(network.num_prefix_tokens, network.patch_embed.grid_size))
     late = OrderedDict((f"stage{i + 1}", stage) for i, stage in enumerate(stages) if i >= first)
     tail = nn.Sequential(OrderedDict(**late, end=nn.Sequential(*end)))
     trunk.requires_grad_(False)
-    for module in tail.modules():
+    for module in tail.modules() if pretrained else ():
         # A depthwise kernel holds about 2% of a tail's weights, and its gradient takes half of a CPU step.
-        if isinstance(module, nn.Conv2d) and module.groups == module.in_channels > 1:
+        depthwise = isinstance(module, nn.Conv2d) and module.groups == module.in_channels > 1
+        if depthwise or isinstance(module, nn.BatchNorm2d):
             module.requires_grad_(False)
     return trunk, tail
 
@@ -46,9 +66,27 @@ def _parts(net: Any, member: MemberRecipe) -> tuple[list[nn.Module], list[nn.Mod
         return [net.stem], list(net.stages), [net.norm_pre, net.head]
     if kind is VisionTransformer and net.cls_token is not None and not net.no_embed_class:
         return [_Tokens(net), net.norm_pre], list(net.blocks), [net.norm, _ClassAndMean(net.num_prefix_tokens)]
+    pool: list[nn.Module] = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    if kind is Ecnn:
+        return [net.standardise], list(net.blocks), pool
+    if kind is InceptionV3:
+        stem = [module for name, module in net.named_children() if name.startswith(("Conv2d", "Pool"))]
+        return stem, [module for name, module in net.named_children() if name.startswith("Mixed")], pool
+    if kind is Xception:
+        last = nn.Sequential(net.conv3, net.bn3, net.act3, net.conv4, net.bn4, net.act4)
+        blocks = [module for name, module in net.named_children() if name.startswith("block")]
+        return [net.conv1, net.bn1, net.act1, net.conv2, net.bn2, net.act2], [*blocks, last], pool
+    if kind is DenseNet:
+        names, modules = zip(*net.features.named_children(), strict=True)
+        first = names.index("denseblock1")
+        blocks = [nn.Sequential(*modules[i : i + 2]) for i in range(first, len(modules), 2)]
+        return list(modules[:first]), blocks, pool
+    if kind is VGG:
+        ends = [i + 1 for i, module in enumerate(net.features) if isinstance(module, nn.MaxPool2d)]
+        return [], [net.features[a:b] for a, b in itertools.pairwise([0, *ends])], pool
     raise FedleafError(
         f"fedleaf cannot cut {member.backbone} into a trunk and a tail. "
-        "Choose a MobileNetV3, EfficientNet, ResNet, ConvNeXt or plain ViT."
+        "Choose a MobileNetV3, EfficientNet, ResNet, ConvNeXt, DenseNet, InceptionV3, Xception, VGG or plain ViT."
     )
 
 
@@ -60,7 +98,7 @@ def _fold_batch_norms(network: nn.Module) -> None:
     """
     for parent in list(network.modules()):
         children = list(parent.named_children())
-        for (conv_name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):  # noqa: RUF007
+        for (conv_name, conv), (norm_name, norm) in itertools.pairwise(children):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                 setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
                 setattr(parent, norm_name, getattr(norm, "act", nn.Identity()))

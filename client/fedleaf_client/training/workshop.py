@@ -1,4 +1,4 @@
-"""The backbones, hardware and cache that all labs in one process share."""
+"""The hardware, cache and backbones that all labs in one process share."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,47 +11,57 @@ from torch import Tensor
 from fedleaf_client.training.backbone import Backbone
 from fedleaf_client.training.cache import TrunkCache
 from fedleaf_client.training.device import pick_hardware
-from fedleaf_client.training.pretrained import weights_file
-from fedleaf_client.training.views import View, Viewer
-from fedleaf_common.config import Recipe, Settings
+from fedleaf_client.training.views import View
+from fedleaf_common.config import Settings
+from fedleaf_common.design import Design
+from fedleaf_common.recipe import MemberRecipe
 
 _TRUNK_BATCH = {"cpu": 4, "cuda": 16}
 """Always exactly this many: kernels round differently at other sizes, and a view must not depend on its company."""
 
 
-class Workshop:
-    def __init__(self, recipe: Recipe, settings: Settings, cache_folder: Path) -> None:
-        self.recipe, self.plan = recipe, settings.plan
+class Stock:
+    """One copy of each backbone, however many labs use it."""
+
+    def __init__(self, settings: Settings, cache_folder: Path) -> None:
+        self.settings, self.cache = settings, TrunkCache(cache_folder, int(settings.cache_gb * 1e9))
         self.hardware = pick_hardware(settings.device, bfloat16=settings.bfloat16)
-        self.size = max(member.size for member in recipe.members)
-        self.backbones = {
-            member.backbone: Backbone(member, weights_file(member.backbone, settings.weights), self.hardware.device)
-            for member in recipe.members
-        }
+        self._backbones: dict[MemberRecipe, Backbone] = {}
+
+    def backbone(self, member: MemberRecipe) -> Backbone:
+        member = member.model_copy(update={"layers": None})
+        if member not in self._backbones:
+            self._backbones[member] = Backbone(member, self.settings.weights, self.hardware.device)
+        return self._backbones[member]
+
+
+class Workshop:
+    """The backbones of one design, and their trunks' output."""
+
+    def __init__(self, design: Design, stock: Stock) -> None:
+        self.design, self.plan, self.hardware, self._cache = design, stock.settings.plan, stock.hardware, stock.cache
+        self.backbones = {name: stock.backbone(member) for name, member in design.backbones.items()}
         self.digests = {name: backbone.pin.digest for name, backbone in self.backbones.items()}
-        self._viewer = Viewer(recipe.augmentation, self.size, settings.seed)
-        self._cache = TrunkCache(cache_folder, int(settings.cache_gb * 1e9))
         self._batch = _TRUNK_BATCH[self.hardware.device.type]
-        shared = f"{recipe.augmentation} {self.size} {settings.seed} {self.hardware}"
         self._prefixes = {
-            name: hashlib.sha256(f"{digest} {shared}".encode()).hexdigest()[:16]
+            name: hashlib.sha256(f"{digest} {self.hardware}".encode()).hexdigest()[:16]
             for name, digest in self.digests.items()
         }
 
     def prepare(self, views: Sequence[View], advance: Callable[[], None]) -> None:
-        """Cache views for every trunk while there is room, decoding and augmenting each once."""
+        """Cache views for every trunk that sees them while there is room, decoding and augmenting each once."""
         for batch in self._batches(views):
-            if not self._cache.full:
+            if not self._cache.full and (names := self._lacking(batch)):
                 pixels = self._pixels(batch)
-                for name in self.backbones:
+                for name in names:
                     self._compute(name, batch, pixels)
             for _ in batch:
                 advance()
 
     def uncached(self, views: Sequence[View]) -> list[View]:
         """The distinct views that `prepare` has yet to store."""
-        distinct = {(view.photo.digest, view.number, view.exact): view for view in views}.values()
-        return [view for view in distinct if not all(self._cache.has(self._key(name, view)) for name in self.backbones)]
+        distinct = {(view.viewer, view.photo.digest, view.number, view.exact): view for view in views}.values()
+        return [view for view in distinct if self._lacking([view])]
 
     def features(self, name: str, views: Sequence[View]) -> Tensor:
         """One trunk's output for a batch, on the device."""
@@ -62,14 +72,18 @@ class Workshop:
         stacked = torch.stack([found[view] for view in views]).to(self.hardware.device)
         return stacked.permute(0, 3, 1, 2) if stacked.ndim == 4 else stacked
 
+    def _lacking(self, views: Sequence[View]) -> list[str]:
+        return [n for n in views[0].viewer.backbones if not all(self._cache.has(self._key(n, view)) for view in views)]
+
     def _batches(self, views: Sequence[View]) -> Iterator[list[View]]:
-        for exact in (False, True):
-            alike = [view for view in views if view.exact == exact]
+        for kind in dict.fromkeys((view.viewer, view.exact) for view in views):
+            alike = [view for view in views if (view.viewer, view.exact) == kind]
             yield from (alike[start : start + self._batch] for start in range(0, len(alike), self._batch))
 
     def _pixels(self, views: Sequence[View]) -> Tensor:
-        pixels = np.zeros((self._batch, self.size, self.size, 3), np.uint8)
-        pixels[: len(views)] = [self._viewer.pixels(view) for view in views]
+        size = views[0].viewer.preparation.size
+        pixels = np.zeros((self._batch, size, size, 3), np.uint8)
+        pixels[: len(views)] = [view.viewer.pixels(view.photo, view.number) for view in views]
         return torch.from_numpy(pixels).to(self.hardware.device)
 
     def _compute(self, name: str, views: Sequence[View], pixels: Tensor) -> list[Tensor]:
@@ -84,4 +98,4 @@ class Workshop:
         return rows
 
     def _key(self, name: str, view: View) -> str:
-        return f"{self._prefixes[name]}/{view.photo.digest}-{view.number}{'-exact' * view.exact}"
+        return f"{self._prefixes[name]}/{view.photo.digest}-{view.viewer.key(view.number)}{'-exact' * view.exact}"

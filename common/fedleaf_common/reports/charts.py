@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedleaf_common import schedule
-from fedleaf_common.results import Evaluation, LabResult, Results
+from fedleaf_common.results import Comparison, Evaluation, LabResult, Results
 
 _COLOURS = {"federated": "#1f7a4d", "alone": "#b5651d"}
 _LINES = {"federated": "-", "alone": "--"}
@@ -46,6 +46,23 @@ def differences(results: Results) -> str | None:
         )
 
     return _chart(draw, 8, 0.9 + 0.26 * len(gains)) if gains else None
+
+
+def contest(comparison: Comparison) -> str:
+    """Each fold's or seed's accuracy, with their mean and deviation."""
+    rows = comparison.rows
+
+    def draw(axes: Axes) -> None:
+        for place, row in enumerate(rows.values()):
+            axes.errorbar(
+                row.accuracy, place, xerr=row.deviation, fmt="o", color=_COLOURS["federated"], ecolor="#9db8a8"
+            )
+            axes.plot(row.accuracies, [place] * len(row.accuracies), "|", color="#555")
+        axes.set_yticks(range(len(rows)), list(rows))
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel="Test accuracy: each run, and the mean with its deviation")
+
+    return _chart(draw, 9, 0.9 + 0.3 * len(rows))
 
 
 def learning_curve(lab: LabResult, rounds: int, figure: str) -> str | None:

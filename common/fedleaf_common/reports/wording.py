@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal
 
-from fedleaf_common.results import LabResult, Results, RoundSummary, Source, Succession
+from fedleaf_common.design import FROZEN
+from fedleaf_common.results import Comparison, LabResult, Results, RoundSummary, Source, Succession
 
 Tone = Literal["good", "bad", "level"]
 
@@ -102,6 +103,15 @@ def succession(outcome: Succession) -> str:
     )
 
 
+def significance(comparison: Comparison) -> str:
+    ranking = comparison.ranking
+    if ranking is None:
+        return "One run of each cannot tell a difference from luck. Add --seeds or --folds."
+    test = f"Friedman's test: chi-squared {ranking.chi2:.2f}, p = {ranking.p:.3g}."
+    apart = [f"{a.first} and {a.second}" for a in ranking.pairs if a.nemenyi_p < 0.05 and ranking.p < 0.05]
+    return f"{test} By Nemenyi's test at 5%, {'these differ: ' + '; '.join(apart) if apart else 'no two differ'}."
+
+
 def incidents(rounds: Sequence[RoundSummary]) -> list[str]:
     """All that kept a round from going as planned."""
     fates = {
@@ -121,7 +131,7 @@ def limitations(rounds: Sequence[RoundSummary]) -> list[str]:
     kept, lines = [summary for summary in rounds if summary.fate == "kept" and summary.summed], []
     arrays = {array for summary in kept for array in summary.summed}
     backbones = sorted(array.removeprefix("projection/") for array in arrays if array.startswith("projection/"))
-    if frozen := [name for name in backbones if f"tail/{name}" not in arrays]:
+    if frozen := [name for name in backbones if f"tail/{name}" not in arrays and not name.endswith(FROZEN)]:
         lines.append(
             f"Too few labs were without a privacy budget to train more than the projection of {', '.join(frozen)}."
         )

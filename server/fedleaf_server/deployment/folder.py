@@ -8,9 +8,9 @@ from pathlib import Path
 from pydantic import Field
 
 from fedleaf_common import files
-from fedleaf_common.config import validate
 from fedleaf_common.enrolment import Invite, address_of
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.user_files import validate
 from fedleaf_server.deployment.certificates import Certificates
 from fedleaf_server.deployment.roster import RosterFile
 

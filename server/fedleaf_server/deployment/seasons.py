@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedleaf_common import files
-from fedleaf_common.config import Plan, Recipe, load_recipe, validate
+from fedleaf_common.config import Plan
 from fedleaf_common.enrolment import Briefing
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.recipe import Recipe, load_recipe
+from fedleaf_common.user_files import validate
 from fedleaf_server import checkpoint
 from fedleaf_server.attendance import Rules
 from fedleaf_server.checkpoint import Checkpoint, History
@@ -96,6 +98,10 @@ def _settings(last: Run | None, wishes: Wishes) -> tuple[Rules, Plan, Recipe]:
     rules = validate(Rules, merged(last.manifest.rules if last else Rules(), *Rules.model_fields), "The options")
     plan = validate(Plan, merged(last.plan if last else Plan(), "rounds", "seed"), "The options")
     recipe = last.manifest.briefing.recipe if last and not wishes.recipe else load_recipe(wishes.recipe or "default")
+    if recipe.frozen:
+        raise FedleafError(
+            "Frozen backbones would leave the labs nothing to share. Give a recipe without frozen = true."
+        )
     return rules, plan, recipe
 
 

@@ -1,20 +1,21 @@
-"""Choosing the fusion rule and member weights from summed validation counts."""
+"""Choosing the fusion rule and member weights from validation counts: one lab's, or the sum over many."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fedleaf_common import fusion_choice, metrics
+from fedleaf_common import fusion_choice, metrics, optimisers
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.comparison import clearly_better
 from fedleaf_common.fusion import Fusion
 from fedleaf_common.fusion_choice import Trial
+from fedleaf_common.recipe import FusionRecipe
 from fedleaf_common.seeds import derive_seed
-from fedleaf_server.optimisers import irv_wsa
 
 MAX_EXCHANGES = 60
 SEARCH_EXCHANGES = MAX_EXCHANGES - 2
 """The other two exchanges score the members and the fixed candidates."""
+MAX_SEARCHED = 400
 
 _TUNED = {
     "Tuned weighted average": "Average weighted by accuracy",
@@ -23,26 +24,29 @@ _TUNED = {
 }
 
 
-def worth_tuning(fixed: Sequence[Trial]) -> bool:
-    """No weights can prove better than a soft vote that makes too few mistakes to tell."""
-    mistakes = fixed[0].counts[2]
-    return len(fixed[0].fusion.weights) > 1 and clearly_better(mistakes, 0)
-
-
-def tune_weights(fixed: Sequence[Trial], score: Callable[[list[Fusion]], Integers | None], seed: int) -> list[Trial]:
-    """Search each weighted rule's member weights with IRV-WSA, all rules sharing each call to `score`.
+def tune_weights(
+    fixed: Sequence[Trial], score: Callable[[list[Fusion]], Integers | None], recipe: FusionRecipe, seed: int
+) -> list[Trial]:
+    """Search the member weights of each weighted rule that the recipe allows, all sharing each call to `score`.
 
     `score` returns None once its sums no longer compare with the earlier ones, which ends the search.
     """
     bases = {name: next(trial.fusion for trial in fixed if trial.name == base) for name, base in _TUNED.items()}
-    members = len(fixed[0].fusion.weights)
+    bases = {name: base for name, base in bases.items() if recipe.rule in ("auto", base.rule)}
+    members, mistakes = len(fixed[0].fusion.weights), fixed[0].counts[2]
+    # No weights can prove better than a soft vote that makes too few mistakes to tell.
+    worth_it = clearly_better(mistakes, 0) if recipe.rule == "auto" else mistakes > 0
+    if recipe.optimiser == "none" or members == 1 or not bases or not worth_it:
+        return []
     starts = np.vstack([np.ones(members), np.eye(members)])
-    searches = {name: irv_wsa(starts, np.random.default_rng(derive_seed(seed, name))) for name in bases}
+    searches = {
+        n: optimisers.search(recipe.optimiser, starts, np.random.default_rng(derive_seed(seed, n))) for n in bases
+    }
     batches: dict[str, Floats] = {name: next(search) for name, search in searches.items()}
     tried: list[Trial] = []
     for _ in range(SEARCH_EXCHANGES):
         asked = [(name, _weighted(bases[name], point)) for name, batch in batches.items() for point in batch]
-        counts = score([fusion for _, fusion in asked])
+        counts = score([fusion for _, fusion in asked]) if len(tried) + len(asked) <= MAX_SEARCHED else None
         if counts is None:
             break
         rows = zip(asked, counts.tolist(), strict=True)

@@ -1,0 +1,97 @@
+"""The commands for recipes, their stages, and comparing them."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fedleaf import output
+from fedleaf.shared import Common, Config, RecipeName, Rounds, Seed, Weights, group, resumable
+from fedleaf_common import files
+from fedleaf_common.config import load_settings
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import built_in, load_recipe, locate_recipe, recipe_file
+from fedleaf_common.stages import METHODS
+
+app = group("")
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, Argument(help="A recipe to print, for you to copy and change.")] = None,
+) -> None:
+    """List the built-in recipes, or print one."""
+    if name:
+        load_recipe(name)
+        sys.stdout.write(recipe_file(name).read_text(encoding="utf-8-sig"))
+        return
+    for known, path in built_in().items():
+        print(f"{known:<11}{path.read_text().splitlines()[0].removeprefix('#')}")
+
+
+@app.command()
+def preview(
+    photos: Annotated[Path, Argument(help="A lab's folder.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The picture to write.")] = Path("preview.png"),
+    recipe: RecipeName = None,
+    count: Annotated[int, Option(metavar="N", min=1, max=50, help="Photos to show.")] = 4,
+) -> None:
+    """Show a few photos after each stage of a recipe."""
+    from fedleaf_client.photos.collection import read_collection
+    from fedleaf_client.preview import preview, require_free
+
+    require_free(out, photos)
+    collection = read_collection(photos, Progress())
+    chosen = load_recipe(recipe or locate_recipe(collection.recipe or "default", photos))
+    files.write_atomically(out, preview(collection, chosen, count))
+    print(out)
+
+
+@app.command()
+def segment(
+    photos: Annotated[list[Path], Argument(help="Photos, or folders of them.")],
+    out: Annotated[Path, Option(metavar="DIR", help="For the masks, the overlays and areas.csv.")],
+    method: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(METHODS)}.")] = METHODS[0],
+) -> None:
+    """Mark the leaf and its lesions, and measure the share affected."""
+    from fedleaf_client.pictures.mask_files import AREAS_COLUMNS, AREAS_FILE, segment_all
+
+    chosen = next((known for known in METHODS if known == method.casefold().replace("_", "-")), None)
+    if chosen is None:
+        raise FedleafError(f"There is no method {method}. Choose one of: {', '.join(METHODS)}.")
+    done, unread = segment_all(photos, out, chosen, Progress())
+    files.write_atomically(out / AREAS_FILE, output.areas_csv(done, AREAS_COLUMNS).encode("utf-8-sig"))
+    output.show_areas(done)
+    if unread:
+        raise FedleafError("\n".join(map(str, unread)))
+
+
+@app.command()
+def compare(
+    photos: Annotated[list[Path], Argument(help="Each lab's folder. Several labs train as a federation.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The comparison's folder. The same command resumes it.")],
+    recipe: Annotated[list[str] | None, Option(metavar="NAME|FILE", help="A recipe. Repeat the option.")] = None,
+    backbone: Annotated[list[str] | None, Option(metavar="NAME", help="A single backbone. Repeat the option.")] = None,
+    without: Annotated[list[str] | None, Option(metavar="PART", help="Also try each recipe without this.")] = None,
+    fusions: Annotated[bool, Option("--fusions", help="Also compare each recipe's fusion rules.")] = False,
+    folds: Annotated[int | None, Option(metavar="K", min=2, max=20, help="Cross-validate over all photos.")] = None,
+    seeds: Annotated[int | None, Option(metavar="N", min=1, max=100, help="Repeat with N seeds.  [default: 3]")] = None,
+    rounds: Rounds = None,
+    seed: Seed = None,
+    common: Common = None,
+    weights: Weights = None,
+    config: Config = None,
+) -> None:
+    """Compare recipes, backbones, fusion rules or ablations."""
+    if folds and seeds:
+        raise FedleafError("Both --folds and --seeds are given. Choose one.")
+    settings = load_settings(config, rounds=rounds, seed=seed, common=common, weights=weights)
+    with resumable():
+        from fedleaf_simulations.compare import compare
+        from fedleaf_simulations.variants import variants
+
+        chosen = variants(recipe or ([settings.recipe] if settings.recipe else []), backbone or [], without or [])
+        result = compare(photos, out, chosen, settings, Progress(), folds=folds, seeds=seeds or 3, fusions=fusions)
+    output.show_comparison(result, out)

@@ -1,0 +1,122 @@
+"""An ensemble as two PyTorch modules to export: the backbones, which labs may share, and all that follows them."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedleaf_client.diagnosis.metadata import INPUT, PREPARED_INPUT
+from fedleaf_client.ensemble import Ensemble
+from fedleaf_client.training.backbone import Backbone
+from fedleaf_client.training.wing import Wing
+from fedleaf_common.design import OWN
+from fedleaf_common.fusion import Fusion, fuse, with_borrowed
+from fedleaf_common.names import ANCHOR_WIDTH
+
+
+class Tap(NamedTuple):
+    """A backbone on one input. It gives its projection, or its embedding, by the lab's own `tail` if there is one."""
+
+    name: str
+    backbone: Backbone
+    input: str
+    projected: bool
+    tail: nn.Module | None = None
+
+
+class Body(nn.Module):
+    """Every tap's output, end to end."""
+
+    def __init__(self, taps: Sequence[Tap]) -> None:
+        super().__init__()
+        self.taps, self.inputs = taps, sorted({tap.input for tap in taps})
+        self.backbones = nn.ModuleList(tap.backbone for tap in taps)
+        self.tails = nn.ModuleList(tap.tail or tap.backbone.tail for tap in taps)
+
+    def forward(self, pixels: list[Tensor]) -> Tensor:
+        outputs = []
+        for tap, tail in zip(self.taps, self.tails, strict=True):
+            embedding = tail(tap.backbone.features(pixels[self.inputs.index(tap.input)]))
+            outputs.append(tap.backbone.projection(embedding) if tap.projected else embedding)
+        return torch.cat(outputs, 1)
+
+
+class _Member(nn.Module):
+    """A head on its span of the body's output. `spread` puts its classes in the model's columns."""
+
+    spread: Tensor
+
+    def __init__(self, span: slice, head: nn.Module, spread: Tensor) -> None:
+        super().__init__()
+        self.span, self.head = span, head
+        self.register_buffer("spread", spread)
+
+    def forward(self, values: Tensor) -> Tensor:
+        probabilities: Tensor = self.head(values[:, self.span]).softmax(-1) @ self.spread
+        return probabilities
+
+
+class _Fused(nn.Module):
+    def __init__(self, members: Sequence[nn.Module], fusion: Fusion) -> None:
+        super().__init__()
+        self.members, self.fusion = nn.ModuleList(members), fusion
+
+    def forward(self, values: Tensor) -> Tensor:
+        return fuse(self.fusion, torch.stack([member(values) for member in self.members]), torch)
+
+
+class _Completed(nn.Module):
+    borrowed: Tensor
+
+    def __init__(self, own: nn.Module, common: Sequence[nn.Module], borrowed: Tensor) -> None:
+        super().__init__()
+        self.own, self.common = own, nn.ModuleList(common)
+        self.register_buffer("borrowed", borrowed)
+
+    def forward(self, values: Tensor) -> Tensor:
+        own: Tensor = self.own(values)
+        return with_borrowed(own, torch.stack([member(values) for member in self.common]), self.borrowed)
+
+
+def graph_of(ensemble: Ensemble, fusion: Fusion) -> tuple[Body, nn.Module]:
+    """A member whose weight is zero is left out."""
+    learner, design, columns = ensemble.learner, ensemble.design, ensemble.predictable
+    plain = (learner.common_wing or learner.own_wing).viewer.preparation.model_copy(update={"stages": ()})
+    taps: list[Tap] = []
+
+    def tap(names: Sequence[str], wing: Wing, *, projected: bool, tail: nn.Module | None = None) -> slice:
+        start, source = _width(taps), INPUT if wing.viewer.preparation == plain else PREPARED_INPUT
+        taps.extend(Tap(name, learner.workshop.backbones[name], source, projected, tail) for name in names)
+        return slice(start, _width(taps))
+
+    @cache
+    def member(name: str, *, own: bool) -> nn.Module:
+        if name == OWN and ensemble.own_fusion:
+            answer = fused([m.name for m in design.own_members], ensemble.own_fusion.fusion, own=True)
+            if not ensemble.borrowed.any():
+                return answer
+            common = [member(backbone, own=False) for backbone in design.common_backbones]
+            return _Completed(answer, common, torch.from_numpy(ensemble.borrowed[columns]))
+        if own and design.fits_heads:
+            classifier = ensemble.classifiers[name]
+            span = tap(classifier.member.backbones, learner.own_wing, projected=False, tail=classifier.tail)
+            return _Member(span, classifier.head, torch.tensor(np.equal.outer(learner.own, columns)).float())
+        rows = nn.Linear(ANCHOR_WIDTH, len(columns), bias=False)
+        rows.weight.data = torch.from_numpy(ensemble.track.heads.get(name, learner.anchors)[columns])
+        return _Member(tap([name], learner.wing_of(name), projected=True), rows, torch.eye(len(columns)))
+
+    def fused(names: Sequence[str], rule: Fusion, *, own: bool) -> nn.Module:
+        used = [i for i, weight in enumerate(rule.weights) if weight or not any(rule.weights)]
+        lists = {field: values for field, values in rule if isinstance(values, tuple) and values}
+        kept = rule.model_copy(update={field: tuple(values[i] for i in used) for field, values in lists.items()})
+        return _Fused([member(names[i], own=own) for i in used], kept)
+
+    head = fused(design.members, fusion, own=design.common is None)
+    return Body(taps).eval(), head.eval()
+
+
+def _width(taps: Sequence[Tap]) -> int:
+    return sum(ANCHOR_WIDTH if tap.projected else tap.backbone.projection.in_features for tap in taps)

@@ -1,0 +1,50 @@
+"""Weights on their way in, checked, and changes on their way out, as integers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from fedleaf_client.training.workshop import Workshop
+from fedleaf_common import messages, schedule, updates
+from fedleaf_common.arrays import Floats, Integers
+from fedleaf_common.messages import Failure, LabError, Part
+
+_MIN_LEVELS = 2
+
+
+def offsets_in(workshop: Workshop, request: messages.Weights) -> dict[str, Floats]:
+    """The lab's backbones that the run shares, checked against the digests that all labs were given."""
+    offsets = {}
+    for name, backbone in workshop.backbones.items():
+        if request.pins.get(name) == workshop.digests[name]:
+            sent = request.offsets.get(name)
+            if request.digests.get(name) != (None if sent is None else messages.array_digest(sent)):
+                raise LabError(Failure.MALFORMED)
+            offsets[name] = np.zeros(backbone.pin.length, updates.OFFSET) if sent is None else sent
+            messages.expect(offsets[name], updates.OFFSET, backbone.pin.length)
+            if sent is not None and not (sent.any() and np.isfinite(sent).all()):
+                raise LabError(Failure.MALFORMED)
+    return offsets
+
+
+def require_fine_scale(workshop: Workshop, request: messages.Train, backbones: Iterable[str]) -> None:
+    """On too coarse a scale this lab's change would round to zero, and leave a peer's alone in the sum."""
+    pace = schedule.pace(request.number, workshop.plan.rounds)
+    for name in backbones:
+        training = workshop.design.recipe_of(name).training
+        rate = min(workshop.backbones[name].member.learning_rate, training.projection_learning_rate)
+        if request.levels * pace * rate * training.min_steps / request.limits[name] < _MIN_LEVELS:
+            raise LabError(Failure.POLICY, f"The server's scale for {name} is too coarse for this lab's recipe.")
+
+
+def encoded(
+    workshop: Workshop, changes: Mapping[str, Floats], request: messages.Train, *, weight: int, parts: Sequence[Part]
+) -> dict[str, Integers]:
+    arrays: dict[str, Integers] = {}
+    for name, change in changes.items():
+        whole = updates.encode(change, limit=request.limits[name], levels=request.levels, weight=weight)
+        spans = workshop.backbones[name].pin.parts
+        for part in (part for part in parts if part in spans):
+            arrays[f"{part}/{name}"] = piece = whole[spans[part]]
+            arrays[f"energy/{part}/{name}"] = np.array([updates.energy(piece, weight)], np.int64)
+    return arrays

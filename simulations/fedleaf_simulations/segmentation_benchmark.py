@@ -1,0 +1,48 @@
+"""The segmentation figures in docs/benchmarks.md.
+
+    python -m fedleaf_simulations.segmentation_benchmark MASKS [--tuning-half]
+
+MASKS holds <set>/images and <set>/masks. In name order, the first, third and so on were used for tuning, and the others
+are reported. Prints a JSON object for each method.
+"""
+
+import json
+import time
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import typer
+from PIL import Image
+
+from fedleaf_client.pictures.segmentation import BACKGROUND, LESION, segment
+from fedleaf_common.metrics import overlap
+from fedleaf_common.stages import METHODS, Method
+
+
+def measure(folder: Path, method: Method, *, tuning_half: bool) -> dict[str, float]:
+    """Mean IoU and Dice per photo. Lesions are scored on the photos that have some, and speed at a side of 256."""
+    leaves, lesions, found, seconds = [], [], [], 0.0
+    for path in sorted((folder / "images").iterdir())[not tuning_half :: 2]:
+        picture, truth = Image.open(path).convert("RGB"), np.asarray(Image.open(folder / "masks" / f"{path.stem}.png"))
+        result = segment(np.asarray(picture), method)
+        found.append(result.found)
+        leaves.append(overlap(result.labels != BACKGROUND, truth != BACKGROUND))
+        lesions += [overlap(result.labels == LESION, truth == LESION)] if (truth == LESION).any() else []
+        square, started = np.asarray(picture.resize((256, 256))), time.perf_counter()
+        segment(square, method)
+        seconds += time.perf_counter() - started
+    figures = {"photos": len(found), "found": fmean(found), "photos_per_s": len(found) / seconds}
+    for part, scores in (("leaf", leaves), ("lesion", lesions)):
+        figures |= dict(zip((f"{part}_iou", f"{part}_dice"), map(fmean, zip(*scores, strict=True)), strict=False))
+    return {name: round(value, 3) for name, value in figures.items()}
+
+
+def main(masks: Path, tuning_half: bool = False) -> None:
+    for method in METHODS:
+        sets = sorted(path.parent for path in masks.glob("*/images"))
+        print(json.dumps({"method": method} | {s.name: measure(s, method, tuning_half=tuning_half) for s in sets}))
+
+
+if __name__ == "__main__":
+    typer.run(main)

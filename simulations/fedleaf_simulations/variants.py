@@ -1,0 +1,53 @@
+"""What `fedleaf compare` sets against each other: recipes, single backbones, and recipes without one of their parts."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fedleaf_client.training.pretrained import checked_recipe, require_backbone
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.recipe import MemberRecipe, Recipe, built_in, load_recipe
+from fedleaf_common.user_files import validate
+
+
+def variants(recipes: Sequence[str], backbones: Sequence[str], without: Sequence[str]) -> dict[str, Recipe]:
+    """With neither recipes nor backbones, the default recipe."""
+    chosen: dict[str, Recipe] = {}
+    for given in recipes or ([] if backbones else ["default"]):
+        names = itertools.chain([Path(given).stem], (f"{Path(given).stem} ({n})" for n in itertools.count(2)))
+        chosen[next(name for name in names if name not in chosen)] = checked_recipe(given)
+    parts = {name: _ablations(recipe) for name, recipe in chosen.items()}
+    for part in (written.strip().casefold().replace("-", "_") for written in without):
+        having = {name: changes[part] for name, changes in parts.items() if part in changes}
+        if not having:
+            valid = ", ".join(dict.fromkeys(key for changes in parts.values() for key in changes)) or "none"
+            raise FedleafError(f"--without {part}: no recipe here has that part. Their parts are: {valid}.")
+        for name, change in having.items():
+            chosen[f"{name} without {part}"] = validate(Recipe, dict(chosen[name]) | change, f"{name} without {part}")
+    return chosen | {backbone: _alone(backbone) for backbone in backbones}
+
+
+def _ablations(recipe: Recipe) -> dict[str, dict[str, Any]]:
+    """For each part that a recipe has, the change that takes it out."""
+    stages, augmentation, balance, fusion = recipe.preprocess, recipe.augmentation, recipe.balance, recipe.fusion
+    changes: dict[str, dict[str, Any]] = {
+        s.stage: {"preprocess": [o for o in stages if o.stage != s.stage]} for s in stages
+    }
+    if stages:
+        changes["preprocess"] = {"preprocess": ()}
+    if augmentation.views > 1:
+        for name in ("augmentation", augmentation.kind):
+            changes[name] = {"augmentation": dict(augmentation) | {"views": 1}}
+    changes |= {name: {"balance": dict(balance) | {name: False}} for name, used in balance if used}
+    if fusion.optimiser != "none" and len(recipe.members) > 1 and not recipe.head.concatenate:
+        changes["tuning"] = {"fusion": dict(fusion) | {"optimiser": "none"}}
+    return changes
+
+
+def _alone(backbone: str) -> Recipe:
+    """With the cut and the learning rate that a built-in recipe gives it, if one does."""
+    require_backbone(backbone)
+    known = (member for name in built_in() for member in load_recipe(name).members if member.backbone == backbone)
+    member = next(known, MemberRecipe(backbone=backbone, learning_rate=1e-4))
+    return Recipe(members=[member.model_copy(update={"layers": None})])

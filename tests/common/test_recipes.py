@@ -1,0 +1,59 @@
+import pytest
+
+from fedleaf_common.design import OWN, design_for
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.recipe import Recipe, built_in, load_recipe
+
+MEMBER = '[[members]]\nbackbone = "resnet18.a1_in1k"\n'
+
+
+def read(tmp_path, text):
+    (tmp_path / "mine.toml").write_text(text)
+    return load_recipe(str(tmp_path / "mine.toml"))
+
+
+def test_every_built_in_recipe_survives_the_trip_to_a_lab():
+    assert list(built_in()) == ["cassava", "default", "groundnut", "jasmine", "jute", "plantifydr"]
+    for recipe in map(load_recipe, built_in()):
+        assert Recipe.model_validate_json(recipe.model_dump_json()) == recipe
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        (
+            '[[preprocess]]\nstage = "wienner"',
+            r"preprocess.stage: unknown stage wienner. Did you mean wiener\? Valid here: leaf_crop,",
+        ),
+        ("[[preprocess]]\nwindow = 3", "a table has no stage"),
+        ('[[preprocess]]\nstage = "median"\nclip = 2', "unknown key clip. Valid here: stage, window"),
+        ('[[preprocess]]\nstage = "median"\nwindow = 4', "preprocess.1.median.window: a window must be an odd"),
+        ('[[preprocess]]\nstage = "segment"\nfuzzifier = 1', "fuzzifier: Input should be greater than or equal to 2"),
+        ('[[preprocess]]\nstage = "gamma"\n[[preprocess]]\nstage = "leaf_crop"', "must be the first stage"),
+        ('[fusion]\noptimiser = "adam"', "fusion.optimiser: Input should be 'irv-wsa', 'wsa', 'ppbo'"),
+        ('[head]\nkind = "svm"', "head.kind: Input should be 'anchors', 'dense' or 'issae'"),
+        ('[[members]]\nbackbone = "ecnn"', "needs head.fine_tune"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file_key_and_choices(tmp_path, text, problem):
+    with pytest.raises(FedleafError, match=f"mine.toml: .*{problem}"):
+        read(tmp_path, MEMBER + text)
+
+
+def test_choices_may_be_typed_in_any_case(tmp_path):
+    typed = '[[Preprocess]]\nStage = "Adaptive Threshold"\n[Fusion]\nRule = "Fuzzy-Rank"\nOptimiser = "IRV_WSA"'
+    clean = '[[preprocess]]\nstage = "adaptive_threshold"\n[fusion]\nrule = "fuzzy_rank"'
+    assert read(tmp_path, MEMBER + typed) == read(tmp_path, MEMBER + clean)
+
+
+def test_a_lab_carries_the_common_members_only_beside_another_recipe():
+    default, jute = load_recipe("default"), load_recipe("jute")
+    assert design_for(jute, jute).members == ["concatenated"]
+    mixed = design_for(jute, default)
+    assert mixed.members == [*default.backbones, OWN]
+    assert list(mixed.backbones) == [*default.backbones, *jute.backbones[1:]], "EfficientNet is trained once"
+    assert len(design_for(jute.model_copy(update={"frozen": True}), default).backbones) == 6
+    assert design_for(Recipe(members=default.members[:1]), default).members == default.backbones[:1]
+    filtered = Recipe(members=default.members, preprocess=[{"stage": "clahe"}])
+    assert all(name.endswith(".own") for name in design_for(filtered, default).own_backbones)
+    assert design_for(load_recipe("cassava"), jute).members == [*jute.backbones, OWN]
