@@ -7,6 +7,7 @@ from typing import get_args
 import numpy as np
 
 from fedleaf_common import messages, names, schedule, updates
+from fedleaf_common.messages import Failure
 from fedleaf_common.results import RoundSummary
 from fedleaf_server import fedavg, guard
 from fedleaf_server.checkpoint import Backbones
@@ -39,7 +40,8 @@ def run_round(federation: Federation, number: int, advance: Callable[[], None]) 
             rest = query.questions.keys() & attendance.present().keys() - failed.keys()
             if not error.left_out or len(rest) < attendance.quorum:
                 federation.name(unenrolled | failed, label)
-                hint = "" if failed else " A sum needs three labs, unless all join with --allow-two-labs."
+                hint = " If labs need longer, raise --deadline." * (Failure.SILENT.explanation in failed.values())
+                hint = hint if failed else " A sum needs three labs, unless all join with --allow-two-labs."
                 attendance.wait(f"Too few labs completed {label}.{hint}", failures=failures)
                 failed = {}
     federation.name(summary.left_out, label)
