@@ -111,8 +111,8 @@ def test_weights_that_cannot_be_downloaded_stop_the_run(tmp_path):
 
 
 def test_the_demo_says_generated_and_ends_with_the_next_command(fedleaf, recipe, tmp_path, monkeypatch):
-    small = sites.load_recipe(recipe)
-    monkeypatch.setattr(sites, "load_recipe", lambda _: small)
+    small = sites.checked_recipe(recipe)
+    monkeypatch.setattr(sites, "checked_recipe", lambda _: small)
     monkeypatch.setattr(demo, "_PER_CLASS", {"train": 3, "test": 1})
     monkeypatch.setattr(demo, "ROUNDS", 1)
     error, out = fedleaf("demo", "--out", tmp_path)

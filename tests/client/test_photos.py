@@ -8,6 +8,7 @@ from PIL import Image
 from fedleaf_client.photos import split
 from fedleaf_client.photos.collection import PhotoChangedError, read_collection
 from fedleaf_client.photos.decode import decode
+from fedleaf_common.config import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.seeds import derive_seed
@@ -112,7 +113,7 @@ def test_no_lab_is_tested_on_a_file_that_any_lab_trains_on(tmp_path):
     north = fill(tmp_path / "north", {"a": 20, "b": 20})
     south = fill(tmp_path / "south", {"train/a": 2, "train/b": 2, "test/a": 1})
     shutil.copy(read(north).on("train")[0].path, south / "test" / "a" / "copy.png")
-    (_, tested), _ = sites.read_labs([north, south], 1, set(), Progress())
+    (_, tested), _ = split.separate(sites.read_labs([north, south], Settings(), Progress()), set())
     assert [photo.path.name for photo in tested.on("test")] == ["0.png"]
     assert "also trained on" in tested.notes[0]
 
@@ -120,7 +121,7 @@ def test_no_lab_is_tested_on_a_file_that_any_lab_trains_on(tmp_path):
 def test_a_test_photo_takes_no_part_in_validation(tmp_path):
     fill(tmp_path, {"train/a": 2, "train/b": 2, "val/a": 3})
     shutil.copytree(tmp_path / "val", tmp_path / "test")
-    (lab,), _ = sites.read_labs([tmp_path], 1, set(), Progress())
+    (lab,), _ = split.separate(sites.read_labs([tmp_path], Settings(), Progress()), set())
     assert (len(lab.on("validation")), len(lab.on("test"))) == (0, 3)
 
 
