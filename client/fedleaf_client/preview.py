@@ -60,6 +60,6 @@ def _row(photo: Photo, viewer: Viewer, recipe: Recipe) -> list[tuple[str, Image.
     found = segment(np.asarray(picture))
     marked = to_input(overlays.overlay(np.asarray(picture), found), _CELL)
     cells.append(
-        ("no leaf outline found" if found.affected is None else f"lesions: {found.affected:.0%} of leaf", marked)
+        ("no leaf outline found" if found.affected is None else f"lesions: {found.affected:.1%} of leaf", marked)
     )
     return [(caption, Image.fromarray(pixels)) for caption, pixels in cells]
