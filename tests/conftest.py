@@ -1,16 +1,36 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
+from fedleaf import main
 from fedleaf_simulations.grid import InProcessGrid
 from support import CLASSES, MOBILENET, make_lab, run, small_recipe
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["FEDLEAF_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def fedleaf(monkeypatch, capsys):
+    """Run the command in this process. Returns its error message, if any, and its stdout."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fedleaf", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main.main()
+        return ended.value.code, capsys.readouterr().out
+
+    return call
 
 
 @pytest.fixture(scope="session")

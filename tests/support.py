@@ -3,10 +3,14 @@
 import subprocess
 import sys
 
+import numpy as np
+from PIL import Image
+
 from fedleaf_client.training.workshop import Stock, Workshop
 from fedleaf_common.config import Settings
 from fedleaf_common.design import Design
 from fedleaf_common.progress import Progress
+from fedleaf_common.seeds import derive_seed
 from fedleaf_simulations import demo
 from fedleaf_simulations.generated_leaves import Symptom
 from fedleaf_simulations.simulate import simulate
@@ -25,6 +29,27 @@ MOBILENET, RESNET = "mobilenetv3_large_100.ra_in1k", "resnet18.a1_in1k"
 
 def make_lab(root, classes, train=8, test=4):
     demo.draw_lab(root, "testcrop", SHAPE, {name: SYMPTOMS[name] for name in classes}, {"train": train, "test": test})
+    return root
+
+
+def noise(*seed, side=24):
+    return Image.fromarray(
+        np.random.default_rng(derive_seed(*seed)).integers(256, size=(side, side, 3), dtype=np.uint8)
+    )
+
+
+def put(path, picture=None):
+    """Save a picture, by default one that no other path gets."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (picture or noise(str(path.parts[-4:]))).save(path, "PNG" if path.suffix == ".png" else "JPEG", quality=90)
+    return path
+
+
+def fill(root, counts):
+    for folder, count in counts.items():
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            put(root / folder / f"{number}.png", noise(folder, number))
     return root
 
 

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from fedleaf import output
-from fedleaf.shared import Alone, Config, Epsilon, LocalHeads, RecipeName, Weights, group, resumable
+from fedleaf.shared import Alone, Config, Crop, Epsilon, LocalHeads, RecipeName, Weights, group, resumable
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 
@@ -21,9 +21,9 @@ HomeFolder = Annotated[Path, Argument(metavar="HOME", help="The lab's --home.")]
 @app.command()
 def join(
     invite: Annotated[Path, Argument(help="The file from the coordinator.")],
-    photos: Annotated[Path, Option("--photos", metavar="PHOTOS", help="Class folders, or train/, val/ and test/.")],
+    photos: Annotated[Path, Option("--photos", metavar="PHOTOS", help="The lab's folder, or its CSV.")],
     home: Annotated[Path, Option(metavar="DIR", help="For the lab's key, models and reports. Keep it.")],
-    crop: Annotated[str | None, Option(metavar="NAME", help="The crop, spelt as the other labs spell it.")] = None,
+    crop: Crop = None,
     recipe: RecipeName = None,
     local_heads: LocalHeads = None,
     epsilon: Epsilon = None,

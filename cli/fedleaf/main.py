@@ -13,6 +13,7 @@ from fedleaf.shared import (
     Alone,
     Common,
     Config,
+    Crop,
     Epsilon,
     Json,
     LocalHeads,
@@ -24,6 +25,8 @@ from fedleaf.shared import (
     resumable,
     typed,
 )
+from fedleaf_common import files
+from fedleaf_common.class_list import read_class_list
 from fedleaf_common.config import load_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -56,8 +59,35 @@ def demo(out: Out = Path("fedleaf-demo"), weights: Weights = None) -> None:
 
 
 @app.command()
+def inspect(
+    photos: Annotated[Path, Argument(help="A lab's folder, or its CSV of photos and labels.")],
+    as_json: Json = False,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The page to write.  [default: <lab>-inspection.html; none with --json]"),
+    ] = None,
+    classes: Annotated[Path | None, Option(metavar="FILE", help="The coordinator's list of agreed classes.")] = None,
+    crop: Crop = None,
+) -> None:
+    """Check a lab's photos before training: classes, skipped files, copies and backgrounds."""
+    from fedleaf_client.inspection import findings, page
+
+    place = page.place_for(photos, out) if out or not as_json else None
+    inspection = findings.inspect(photos, crop, read_class_list(classes).classes if classes else (), Progress())
+    if as_json:
+        print(inspection.findings.model_dump_json(indent=1))
+    else:
+        output.show_inspection(inspection)
+    if place:
+        files.write_atomically(place, page.render(inspection).encode())
+        print(f"Contact sheets: {place}", file=sys.stderr if as_json else sys.stdout)
+    if inspection.findings.problem:
+        raise FedleafError(inspection.findings.problem)
+
+
+@app.command()
 def simulate(
-    photos: Annotated[list[Path], Argument(help="Each lab's folder: class folders, or train/, val/ and test/.")],
+    photos: Annotated[list[Path], Argument(help="Each lab's folder, or its CSV of photos and labels.")],
     out: Out,
     recipe: RecipeName = None,
     common: Common = None,
@@ -116,7 +146,9 @@ def predict(
 
 @app.command()
 def evaluate(
-    model: ModelFile, photos: Annotated[Path, Argument(help="A folder of class folders.")], as_json: Json = False
+    model: ModelFile,
+    photos: Annotated[Path, Argument(help="A folder of labelled photos, or a CSV.")],
+    as_json: Json = False,
 ) -> None:
     """Score a model on labelled photos."""
     evaluation = fedleaf.evaluate(_load(model), photos)

@@ -12,7 +12,7 @@ from fedleaf_common import files
 from fedleaf_common.config import load_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import built_in, load_recipe, locate_recipe, recipe_file
+from fedleaf_common.recipe import built_in, load_recipe, recipe_file
 from fedleaf_common.stages import METHODS
 
 app = group("")
@@ -44,7 +44,7 @@ def preview(
 
     require_free(out, photos)
     collection = read_collection(photos, Progress())
-    chosen = load_recipe(recipe or locate_recipe(collection.recipe or "default", photos))
+    chosen = load_recipe(recipe or collection.recipe or "default")
     files.write_atomically(out, preview(collection, chosen, count))
     print(out)
 

@@ -5,7 +5,7 @@ import dataclasses
 import io
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,15 +13,15 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
+from fedleaf_common import sheets
 from fedleaf_common.reports import server_wording, wording
 from fedleaf_common.reports.wording import percent, points
 from fedleaf_common.results import Comparison, Evaluation, Results, ServerResults
 
 if TYPE_CHECKING:
     from fedleaf_client.diagnosis.model import Diagnosis
+    from fedleaf_client.inspection.findings import Inspection
     from fedleaf_client.pictures.mask_files import Segmented
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def show_run(results: Results, out: Path) -> None:
@@ -82,13 +82,23 @@ def show_areas(segmented: Sequence["Segmented"]) -> None:
 
 
 def areas_csv(segmented: Sequence["Segmented"], columns: Sequence[str]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    for row in segmented:
-        share = "" if row.affected is None else f"{row.affected:.4f}"
-        writer.writerow([_text(row.photo), _text(row.mask), str(bool(share)).lower(), share])
-    return text.getvalue()
+    shares = ["" if row.affected is None else f"{row.affected:.4f}" for row in segmented]
+    rows = (
+        [row.photo, row.mask, str(bool(share)).lower(), share] for row, share in zip(segmented, shares, strict=True)
+    )
+    return csv_text([columns, *rows])
+
+
+def show_inspection(inspection: "Inspection") -> None:
+    from fedleaf_client.inspection import wording as words
+    from fedleaf_client.photos.collection import skipped_notes
+
+    found, lab = inspection.findings, inspection.collection
+    print(f"{found.lab}: {words.headline(found)}")
+    rows = [[label, str(count), *map(str, found.sides[label].values())] for label, count in found.classes.items()]
+    table(["Class", "Photos", "Train", "Validation", "Test"], rows)
+    for line in (*skipped_notes(lab.skipped, lab.root), *words.cautions(found), words.background(found)):
+        print(f"- {line}")
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
@@ -114,16 +124,14 @@ def write_json(diagnoses: Sequence["Diagnosis"]) -> None:
 
 
 def write_csv(diagnoses: Sequence["Diagnosis"], labels: Sequence[str]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["photo", "label", "sure", *(f"p({label})" for label in labels)])
-    for diagnosis in diagnoses:
-        probabilities = (f"{diagnosis.probabilities[label]:.6f}" for label in labels)
-        writer.writerow([_text(diagnosis.photo), _text(diagnosis.label), str(diagnosis.sure).lower(), *probabilities])
+    rows = ([d.photo, d.label, str(d.sure).lower(), *(f"{d.probabilities[c]:.6f}" for c in labels)] for d in diagnoses)
+    sys.stdout.write(csv_text([["photo", "label", "sure", *(f"p({label})" for label in labels)], *rows]))
 
 
-def _text(cell: str) -> str:
-    """Keep a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
+def csv_text(rows: Iterable[Sequence[str]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([sheets.guarded(cell) for cell in row] for row in rows)
+    return text.getvalue()
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

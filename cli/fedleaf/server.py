@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from fedleaf import output
 from fedleaf.shared import Json, RecipeName, Rounds, Seed, group, resumable, typed
+from fedleaf_common.class_list import read_class_list
 from fedleaf_common.progress import Progress
 
 if TYPE_CHECKING:
@@ -45,6 +46,18 @@ def invite(
     print(f"  {typed('client', 'join', out.name, '--photos', 'PHOTOS', '--home', 'fedleaf-home', anywhere=True)}")
     if lab in server.roster.read().keys:
         print(f"{lab} is enrolled already. Its present key works until this invite is used, or until you revoke it.")
+
+
+@app.command()
+def classes(
+    folder: Folder,
+    file: Annotated[Path | None, Argument(help="A CSV with the columns crop and class. It replaces the list.")] = None,
+) -> None:
+    """Publish the agreed class names, or print them. Joining labs are shown their near misses."""
+    server = _open(folder)
+    if file:
+        server.publish(read_class_list(file))
+    print(output.csv_text([["crop", "class"], *([c.crop or "", c.name] for c in server.class_list.classes)]), end="")
 
 
 @app.command()

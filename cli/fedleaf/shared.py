@@ -21,6 +21,7 @@ Common = Annotated[
     str | None, Option(metavar="NAME|FILE|none", help="Members for every lab.  [default: if recipes differ]")
 ]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings; options win.")]
+Crop = Annotated[str | None, Option(metavar="NAME", help="The crop, spelt as the other labs spell it.")]
 Rounds = Annotated[int | None, Option(metavar="N", help=f"Rounds to train.  [default: {Plan().rounds}]")]
 Seed = Annotated[int | None, Option(metavar="N", help=f"Seeds training.  [default: {Plan().seed}]")]
 Alone = Annotated[bool | None, Option("--alone/--no-alone", help="Compare with training alone (default).")]

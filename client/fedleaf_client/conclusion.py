@@ -77,7 +77,8 @@ def conclude(
             )
             for i, c in enumerate(classes)
         },
-        notes=list(collection.notes),
+        notes=collection.remarks,
+        near_misses=list(collection.name_notes),
         choice=choice,
         test=verdict.test_result(tested["federated"], tested.get("alone"), tuned, labels),
         curves={kind: dict(sorted(ensemble.track.log.curve.items())) for kind, ensemble in ensembles.items()},

@@ -12,6 +12,7 @@ PROTOCOL = 1
 """Raised with any change to a message, or to a record whose digest both sides compute."""
 PROTOCOL_HEADER = "fedleaf-protocol"
 HELLO_PATH, ENROL_PATH, STANDING_PATH = "/fedleaf/hello", "/fedleaf/enrol", "/fedleaf/standing"
+CLASSES_PATH = "/fedleaf/classes"
 MAX_CLOCK_ERROR_S = 300
 
 

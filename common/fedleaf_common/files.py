@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from pydantic import BaseModel, ConfigDict
 from fedleaf_common.errors import FedleafError
 
 _LOCK_FILE = ".lock"
+_RESERVE_BYTES = 10**9
 _RESTORE = "Restore it from a copy, or start afresh."
 
 
@@ -92,6 +94,11 @@ def load_with_arrays(kind: type[S], path: Path, only: Iterable[str] = ()) -> tup
             return record, {name: file.get_tensor(name) for name in only or file.keys()}
     except (safetensors.SafetensorError, KeyError, TypeError) as error:
         raise _damaged(path) from error
+
+
+def spare_bytes(folder: Path) -> int:
+    """What a cache may still take of a disk, which must keep room for checkpoints and models. Below zero, it owes."""
+    return shutil.disk_usage(folder).free - _RESERVE_BYTES
 
 
 def make_private(folder: Path) -> None:

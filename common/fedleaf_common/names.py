@@ -25,6 +25,12 @@ def normalise(name: str) -> str:
     return re.sub(r"[\s_\-\u2010-\u2015]+", "", folded)
 
 
+def words(name: str) -> list[str]:
+    """The words of a name in lower case, whatever parts them: `LeafSpot_2` has three."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z\d])", " ", unicodedata.normalize("NFKC", name))
+    return re.findall(r"[^\s_\-\u2010-\u2015.,:;/()\[\]#]+", spaced.casefold())
+
+
 def class_key(crop: str, name: str, *, lab: str) -> str:
     """The identity of a class. A bare number means something else in every lab, so it is tied to its lab."""
     key = f"{normalise(crop)}/{normalise(name)}"

@@ -117,6 +117,7 @@ class LabOutcome(Stored):
     curves: dict[Kind, dict[int, CurvePoint]]
     trained_on_validation: bool
     onnx_max_difference: float
+    near_misses: list[str] = []
     local: list[str] = []
     own_recipe: Recipe | None = None
     own_fusion: str | None = None

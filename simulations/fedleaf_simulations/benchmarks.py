@@ -7,12 +7,8 @@ Each lays out its labs, runs `fedleaf simulate` on them in a fresh process, and 
 
 import json
 import random
-import resource
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -23,6 +19,7 @@ import typer
 
 from fedleaf_common import files
 from fedleaf_common.results import Results
+from fedleaf_simulations.measuring import measure
 
 _CROPS = {"groundnut": "groundnut/*", "coffee": "coffee/*", "beans": "beans/*", "tomato": "plantvillage/Tomato___*"}
 _OTHER_CROPS = {crop.lower(): f"plantvillage/{crop}___*" for crop in ("Apple", "Corn", "Pepper_bell", "Potato")}
@@ -159,19 +156,9 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         labs = lay_out(scenario, leaves, Path(scratch), development=development)
         program = ["-c", _WIDE] if wide else ["-m", "fedleaf"]
-        command = [sys.executable, *program, "compare" if compare else "simulate", *map(str, labs), "--out", str(out)]
-        started = time.monotonic()
-        subprocess.run([*command, *(options or [])], check=True, stdout=sys.stderr)
-        seconds = time.monotonic() - started
-    if compare:
-        return
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    cost = {
-        "seconds": round(seconds),
-        "cpu_seconds": round(usage.ru_utime + usage.ru_stime),
-        "peak_gb": round(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, 2),
-    }
-    print(json.dumps(cost | _summary(files.load(Results, out / "results.json"))))
+        cost = measure([*program, "compare" if compare else "simulate", *labs, "--out", out, *(options or [])])
+    if not compare:
+        print(json.dumps(cost._asdict() | _summary(files.load(Results, out / "results.json"))))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ _NEW_FOLDER = "Give another --out for a new run"
 class Manifest(files.Stored):
     """All that decides a run's result. `labs` and `pins` hold digests; `earlier` is that of the run it continues.
 
-    `own` holds the recipes of the labs that do not use the federation's.
+    `own` holds the recipes of the labs that do not use the federation's. A run of format 1 was not `grouped`: its
+    split knew only identical files as copies, and it keeps that split.
     """
 
     format: int = 2
@@ -32,6 +33,7 @@ class Manifest(files.Stored):
     earlier: str | None
     generated: bool
     own: dict[str, Recipe] = {}
+    grouped: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,15 @@ class RunFolder:
         self.require_apart(sites)
         if files.occupied(self.path, self._manifest):
             raise FedleafError(f"{self.path} already holds something that is no fedleaf run. {_NEW_FOLDER}.")
+
+    def ungrouped_photos(self) -> set[str] | None:
+        """The digests of its photos, if the folder holds a run of format 1."""
+        if (
+            not (self.server / checkpoint.FILE_NAME).exists()
+            or (stored := files.load(Manifest, self._manifest)).grouped
+        ):
+            return None
+        return {digest for lab in stored.labs for digest in listing.listed_digests(self.home(lab))}
 
     @contextmanager
     def claim(

@@ -62,7 +62,8 @@ def simulate(
         raise FedleafError("--from and --out name the same folder. Give the new season its own --out.")
     earlier = RunFolder(start_from).as_earlier() if start_from else None
     given = trial.recipe if trial else checked_recipe(settings.recipe) if settings.recipe else None
-    labs = sites.read_labs(photos, settings, progress, trial.resplit if trial else split.split)
+    ungrouped = folder.ungrouped_photos()
+    labs = sites.read_labs(photos, settings, progress, trial.resplit if trial else split.split, ungrouped)
     recipe, designs = sites.designs_for(labs, settings, given, earlier)
     sites.require_sharing(designs, _min_labs(len(labs), settings))
     labs = [replace(lab, keeps_validation=bool(settings.epsilon) or designs[lab.name].fits_heads) for lab in labs]
@@ -85,6 +86,7 @@ def simulate(
         labs={lab.name: fingerprint(lab) for lab in labs},
         earlier=earlier.digest if earlier else None,
         generated=generated,
+        grouped=ungrouped is None,
     )
     with folder.claim(manifest, labs, trained, earlier.start if earlier else Checkpoint()):
         _federate(learners, folder, settings, None if trial else Exporter(), progress, generated=generated)

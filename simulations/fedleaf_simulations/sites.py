@@ -2,18 +2,19 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import replace
 from pathlib import Path
 
-from fedleaf_client.photos import split
-from fedleaf_client.photos.collection import Collection, lab_name, read_collection
+from fedleaf_client.photos import listing, near_misses, split
+from fedleaf_client.photos.collection import Collection, grouped, lab_name, read_collection
 from fedleaf_client.photos.naming import UNSPECIFIED
 from fedleaf_client.training.pretrained import checked_recipe
 from fedleaf_common.config import Settings
 from fedleaf_common.design import Design, design_for
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import Recipe, locate_recipe
+from fedleaf_common.recipe import Recipe
 from fedleaf_common.updates import MAX_LABS
 from fedleaf_simulations.run_folder import Earlier
 
@@ -21,18 +22,24 @@ Resplit = Callable[[Collection], Collection]
 
 
 def read_labs(
-    sites: Sequence[Path], settings: Settings, progress: Progress, resplit: Resplit = split.split
+    sites: Sequence[Path],
+    settings: Settings,
+    progress: Progress,
+    resplit: Resplit = split.split,
+    ungrouped: Set[str] | None = None,
 ) -> list[Collection]:
-    """The labs in name order, with their photos split."""
+    """The labs in name order, with their photos split. `ungrouped` are the photos of a run of format 1."""
     count = len(sites) * settings.labs_per_site
     if settings.masking and count < 2:
         raise FedleafError("One lab has nobody to mask its values with. Add a lab, or leave out --masking.")
     if count > MAX_LABS:
         raise FedleafError(f"A run takes at most {MAX_LABS} labs. Give fewer folders, or lower --labs-per-site.")
     _require_distinct_names(sites)
-    labs = [
-        lab for site in sites for lab in split.deal(resplit(read_collection(site, progress)), settings.labs_per_site)
-    ]
+    read = [read_collection(site, progress) for site in sites]
+    read = grouped(read) if ungrouped is None else [listing.only_listed(site, ungrouped) for site in read]
+    misses = near_misses.between(read)
+    named = (replace(site, name_notes=tuple(misses[site.name])) for site in read)
+    labs = [lab for site in named for lab in split.deal(resplit(site), settings.labs_per_site)]
     return sorted(labs, key=lambda lab: lab.name)
 
 
@@ -44,7 +51,7 @@ def designs_for(
     def recipe_of(lab: Collection) -> Recipe:
         if earlier and (lab.name in earlier.own or not (earlier.own and lab.recipe)):
             return earlier.own.get(lab.name, earlier.recipe)
-        return checked_recipe(locate_recipe(lab.recipe or "default", lab.root))
+        return checked_recipe(lab.recipe or "default")
 
     recipes = {lab.name: given or recipe_of(lab) for lab in labs}
     common, first = settings.common, recipes[labs[0].name]
@@ -84,7 +91,7 @@ def overview(labs: Sequence[Collection]) -> list[str]:
         common = f"classes in common with {', '.join(shared[lab.name])}" if shared[lab.name] else "no class in common"
         labels = textwrap.shorten(", ".join(leaf_class.label for leaf_class in lab.classes), 100, placeholder=" ...")
         lines += [f"{lab.name}: crop {crops}; {sizes}; {common}", f"  {len(lab.classes)} classes: {labels}"]
-        lines += [f"  {note}" for note in lab.notes]
+        lines += [f"  {note}" for note in (*lab.remarks, *(f"Check the names: {line}" for line in lab.name_notes))]
     guessed = [lab.name for lab in labs if shared[lab.name] and any(c.crop == UNSPECIFIED for c in lab.classes)]
     if guessed:
         lines += [

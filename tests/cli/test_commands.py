@@ -8,22 +8,8 @@ import sys
 
 import pytest
 
-from fedleaf import main
 from fedleaf_simulations import demo, sites
 from support import CLASSES, cli, make_lab
-
-
-@pytest.fixture
-def fedleaf(monkeypatch, capsys):
-    """Run the command in this process. Returns its error message, if any, and its stdout."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fedleaf", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main.main()
-        return ended.value.code, capsys.readouterr().out
-
-    return call
 
 
 @pytest.fixture

@@ -6,26 +6,16 @@ import pytest
 from PIL import Image
 
 from fedleaf_client.photos import split
-from fedleaf_client.photos.collection import PhotoChangedError, read_collection
-from fedleaf_client.photos.decode import decode
+from fedleaf_client.photos.collection import PhotoChangedError, grouped, read_collection
 from fedleaf_common.config import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.seeds import derive_seed
 from fedleaf_simulations import sites
-
-
-def fill(root, counts):
-    for folder, count in counts.items():
-        (root / folder).mkdir(parents=True, exist_ok=True)
-        for number in range(count):
-            pixels = np.random.default_rng(derive_seed(folder, number)).integers(256, size=(4, 4, 3), dtype=np.uint8)
-            Image.fromarray(pixels).save(root / folder / f"{number}.png")
-    return root
+from support import fill
 
 
 def read(root):
-    return split.split(read_collection(root, Progress()))
+    return split.split(grouped([read_collection(root, Progress())])[0])
 
 
 def sides(root):
@@ -83,7 +73,7 @@ def test_unreadable_photos_are_named_and_clutter_is_ignored(tmp_path):
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     lab = read(tmp_path)
     assert len(lab.photos) == 2
-    assert [note.split(":")[0] for note in lab.notes] == ["Skipped a/broken.jpg"]
+    assert [note.split(":")[0] for note in lab.remarks] == ["Skipped a/broken.jpg"]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +105,7 @@ def test_no_lab_is_tested_on_a_file_that_any_lab_trains_on(tmp_path):
     shutil.copy(read(north).on("train")[0].path, south / "test" / "a" / "copy.png")
     (_, tested), _ = split.separate(sites.read_labs([north, south], Settings(), Progress()), set())
     assert [photo.path.name for photo in tested.on("test")] == ["0.png"]
-    assert "also trained on" in tested.notes[0]
+    assert "a copy is trained on" in tested.notes[0]
 
 
 def test_a_test_photo_takes_no_part_in_validation(tmp_path):
@@ -137,14 +127,3 @@ def test_a_site_is_dealt_evenly_and_its_test_photos_are_shared(tmp_path):
     assert sorted(photo.digest for lab in labs for photo in lab.on("train")) == [p.digest for p in site.on("train")]
     assert np.ptp([len(lab.on("train")) for lab in labs]) <= 1
     assert all(lab.on("test") == site.on("test") for lab in labs)
-
-
-def test_pictures_are_decoded_upright_and_in_eight_bit_colour(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (40, 20)).save(tmp_path / "turned.jpg", exif=exif)
-    Image.fromarray(np.full((4, 4), 0x8000, np.uint16)).save(tmp_path / "deep.png")
-    Image.new("RGBA", (4, 4), (9, 9, 9, 0)).save(tmp_path / "clear.png")
-    assert decode(tmp_path / "turned.jpg", 64).size == (20, 40)
-    assert decode(tmp_path / "deep.png", 4).getpixel((0, 0)) == (128, 128, 128)
-    assert decode(tmp_path / "clear.png", 4).getpixel((0, 0)) == (255, 255, 255)

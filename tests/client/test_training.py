@@ -14,6 +14,7 @@ from fedleaf_client.training import pretrained, stages
 from fedleaf_client.training.batches import round_batches
 from fedleaf_client.training.device import pick_hardware
 from fedleaf_client.training.learner import Learner
+from fedleaf_common import files
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import MemberRecipe, Recipe, Training, load_recipe
@@ -133,3 +134,16 @@ def test_the_choice_of_model(wins, losses, gains_classes, expected):
     federated = np.array([True] * wins + [False] * losses, bool)
     choice = verdict.choose(federated, ~federated, gains_classes=gains_classes)
     assert (choice.exported, choice.reason) == expected
+
+
+def test_the_cache_leaves_the_disk_its_reserve_and_gives_space_back(lab, tmp_path, monkeypatch):
+    def used():
+        return sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*.safetensors"))
+
+    expected, whole = one_round(lab, tmp_path / "cache"), used()
+    monkeypatch.setattr(files, "spare_bytes", lambda folder: whole // 2 - used())
+    assert np.array_equal(one_round(lab, tmp_path / "cache"), expected)
+    assert whole // 4 < used() <= whole // 2
+    monkeypatch.undo()
+    one_round(lab, tmp_path / "cache", cache_gb=whole / 8e9)
+    assert 0 < used() <= whole / 8

@@ -46,6 +46,9 @@ def first(tmp_path_factory, recipe):
         for lab, classes in LABS.items():
             make_lab(site.root / lab, classes, train=12)
         (site.root / "east" / "train" / CLASSES[4]).mkdir()
+        agreed = "".join(f"testcrop,{name}\n" for name in CLASSES).replace("golden", "goldan")
+        (site.root / "agreed.csv").write_text(f"crop,class\n{agreed}")
+        assert "goldan" in cli("server", "classes", site.server.path, site.root / "agreed.csv").stdout
         server = site.start("--rounds", ROUNDS, "--recipe", recipe, "--seed", 7)
         labs = {lab: site.join(lab) for lab in LABS}
 
@@ -85,6 +88,12 @@ def test_the_labs_end_with_the_simulations_models_despite_the_kills(first, recip
 
 def test_a_lab_listens_nowhere_and_the_link_only_on_loopback(first):
     assert first.ports == [[], ["0100007F"], ["0100007F"]]
+
+
+def test_a_near_miss_with_the_agreed_list_is_shown_on_joining_and_in_the_results(first):
+    (line,) = first.results["west"]["labs"]["west"]["near_misses"]
+    assert '"golden-mosaic" = "goldan-mosaic"' in line
+    assert f"Check the names: {line}" in first.outputs["west"]
 
 
 def test_status_shows_a_running_federation(first):

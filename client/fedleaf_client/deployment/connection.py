@@ -10,6 +10,7 @@ import httpx
 from pydantic import ValidationError
 
 from fedleaf_common import enrolment, identity
+from fedleaf_common.class_list import ClassList
 from fedleaf_common.enrolment import Application, Hello, Invite, Refusal, RefusedError, Standing
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.files import Record
@@ -80,6 +81,9 @@ class Connection:
 
     def standing(self) -> Standing:
         return self._parse(Standing, self.http.post(enrolment.STANDING_PATH))
+
+    def class_list(self) -> ClassList:
+        return self._parse(ClassList, self.http.post(enrolment.CLASSES_PATH))
 
     def require_curable(self, error: Exception) -> None:
         """Raise FedleafError if trying again cannot help."""

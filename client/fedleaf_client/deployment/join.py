@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fedleaf_client.deployment import season
-from fedleaf_client.deployment.admission import Patience, UnreachableError, admit
+from fedleaf_client.deployment.admission import FAULTS, Patience, UnreachableError, admit
 from fedleaf_client.deployment.connection import Connection
 from fedleaf_client.deployment.disclosure import disclosure
 from fedleaf_client.deployment.home import Home
 from fedleaf_client.deployment.sent_log import SentLog
 from fedleaf_client.deployment.settings import LabSettings
 from fedleaf_client.key import lab_key
+from fedleaf_client.photos import near_misses
 from fedleaf_client.photos.collection import Collection, read_collection
 from fedleaf_client.photos.naming import UNSPECIFIED
 from fedleaf_common import files, identity
@@ -96,6 +97,7 @@ def _take_part(
     assert current is not None
     if standing and not standing.finished:
         _introduce(standing, connection, progress)
+        collection = _check_names(collection, connection, patience, progress)
         app = participation.prepare(home, current, standing, collection, settings, progress)
         Agent(connection, patience, standing.briefing, app, log, lambda: current.concluded).run()
     if not current.concluded:
@@ -122,7 +124,23 @@ def _overview(collection: Collection, crop: str | None) -> list[str]:
         lines.append(f"  The crop {crop} is not used: lab.toml or the folders' names come first.")
     if UNSPECIFIED in crops:
         lines.append("  Without --crop, these classes match only those of other labs that give no crop.")
-    return [*lines, *(f"  {note}" for note in collection.notes)]
+    return [*lines, *(f"  {note}" for note in collection.remarks)]
+
+
+def _check_names(collection: Collection, connection: Connection, patience: Patience, progress: Progress) -> Collection:
+    """A near miss never stops the lab: a server could otherwise test class names by who stays away."""
+    while True:
+        try:
+            agreed = connection.class_list().classes
+            break
+        except FAULTS as error:
+            patience.pause(error)
+    lines = [*near_misses.within(collection), *near_misses.against(collection, agreed)]
+    for line in lines:
+        progress.note(f"Check the names: {line}")
+    if lines:
+        progress.note("Names are fixed once the rounds begin. To change one, stop with Ctrl-C and join again.")
+    return replace(collection, name_notes=tuple(lines))
 
 
 def _introduce(standing: Standing, connection: Connection, progress: Progress) -> None:

@@ -23,7 +23,7 @@ from fedleaf_common.design import design_for
 from fedleaf_common.enrolment import Briefing, Standing
 from fedleaf_common.messages import Finish
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import Recipe, locate_recipe
+from fedleaf_common.recipe import Recipe
 from fedleaf_common.reports.page import render
 from fedleaf_common.results import LabOutcome, LabResult, Results
 
@@ -83,7 +83,7 @@ def publish(home: Home, current: Season) -> Results:
 
 def _recipe(briefing: Briefing, begun_with: Recipe | None, collection: Collection, settings: LabSettings) -> Recipe:
     """The option, or else lab.toml's, or else the one that the run began with, or else the server's."""
-    own = settings.recipe or (collection.recipe and locate_recipe(collection.recipe, collection.root))
+    own = settings.recipe or collection.recipe
     return checked_recipe(own) if own else begun_with or briefing.recipe
 
 

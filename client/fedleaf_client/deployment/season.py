@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedleaf_client.photos import listing, split
-from fedleaf_client.photos.collection import Collection, Photo
+from fedleaf_client.photos.collection import Collection, Photo, grouped
 from fedleaf_common import files
 from fedleaf_common.config import Plan
 from fedleaf_common.enrolment import Briefing
@@ -64,16 +64,14 @@ def season_for(runs: Path, briefing: Briefing) -> Season:
 def photos_for(season: Season, collection: Collection, *, begun: bool, keeps_validation: bool) -> Photos:
     """Split the photos. A run that has begun goes on without those added since."""
     if begun and season.manifest:
-        listed = set(season.manifest.photos)
-        kept = tuple(photo for photo in collection.photos if photo.digest in listed)
-        added = len(collection.photos) - len(kept)
-        note = (f"Photos added since this run began wait for the next ({added}).",) * bool(added)
-        collection = replace(collection, photos=kept, notes=collection.notes + note)
+        collection = listing.only_listed(collection, set(season.manifest.photos))
+    (collection,) = grouped([collection])
     others = (other.folder for other in seasons_in(season.folder.parent) if other.folder != season.folder)
     before = frozenset().union(*map(listing.load_trained, others))
     drawn = replace(split.split(collection), keeps_validation=keeps_validation)
     (lab,), trained = split.separate([drawn], before)
-    retired = [photo for photo in drawn.on("validation") if photo.digest in before]
+    known = {photo.group for photo in drawn.photos if photo.digest in before}
+    retired = [photo for photo in drawn.on("validation") if photo.group in known]
     return Photos(lab, sorted({photo.digest for photo in collection.photos}), trained - before, retired)
 
 

@@ -1,56 +1,66 @@
 """An exported model against a folder of labelled photos."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from fedleaf_client.diagnosis.metadata import ModelClass
 from fedleaf_client.diagnosis.model import Model
-from fedleaf_client.photos import folders
-from fedleaf_client.photos.decode import UnreadablePhotoError
-from fedleaf_client.photos.naming import split_crop
+from fedleaf_client.photos import layout
+from fedleaf_client.photos.collection import grouped_photos, read_photos, skipped_notes
+from fedleaf_client.photos.filing import Side, split_crop
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.evaluation import evaluate
 from fedleaf_common.names import normalise
 from fedleaf_common.progress import Progress
 from fedleaf_common.results import Evaluation
 
-
-def assess(model: Model, root: Path, progress: Progress) -> Evaluation:
-    """Score a folder of class folders. Of a folder with a split, score test/, or else val/."""
-    sides = folders.side_folders(root)
-    folder = sides.get("test") or sides.get("validation") or sides["train"]
-    caution = "" if "test" in sides else " Any that the model was trained on will make the figures too high."
-    progress.note(f"Scoring the photos in {folder}.{caution}")
-    labels = [model_class.label for model_class in (*model.metadata.classes, *model.metadata.untrained)]
-    rows, truth = [], []
-    photos = _labelled_photos(model, folder)
-    with progress.bar("Scoring", len(photos)) as advance:
-        for path, label in photos:
-            try:
-                rows.append(model.probabilities(path))
-                truth.append(label)
-            except UnreadablePhotoError as error:
-                progress.note(f"Skipped {path}: {error.reason}.")
-            advance()
-    if not rows:
-        raise FedleafError(f"{folder} has no class folder with readable photos. Give each class its own folder.")
-    never_predicted = ((0, 0), (0, len(model.metadata.untrained)))
-    return evaluate(np.pad(rows, never_predicted), np.array(truth), labels)
+_SCORED: tuple[Side, ...] = ("test", "validation", "train")
 
 
-def _labelled_photos(model: Model, folder: Path) -> list[tuple[Path, int]]:
+def assess(model: Model, path: Path, progress: Progress) -> Evaluation:
+    """Of a folder with a split, score the test side, or else the validation side, without copies of training photos."""
     classes = (*model.metadata.classes, *model.metadata.untrained)
-    photos: list[tuple[Path, int]] = []
-    for class_folder in folders.subfolders(folder):
-        paths = list(folders.photos_in(class_folder))
-        matches = [i for i, known in enumerate(classes) if any(same_class(class_folder.name, s) for s in known.folders)]
-        if paths and len(matches) != 1:
-            raise FedleafError(
-                f"The folder {class_folder} does not name one of the model's classes. "
-                f"Move it away, or rename it to one of: {', '.join(known.label for known in classes)}."
-            )
-        photos += [(path, matches[0]) for path in paths]
-    return photos
+    filing = layout.read_layout(path, lambda name: bool(_matches(name, classes)))
+    root, side = filing.folders[0], next((side for side in _SCORED if side in filing.given), "train")
+    labels = dict.fromkeys(filing.classes, -1)
+    labels |= {name: _label(name, classes, path) for name in {p.spelling for p in filing.photos if p.side == side}}
+    photos, unread = read_photos(root, filing.photos, labels, progress)
+    caution = "" if side == "test" else " Any that the model was trained on will make the figures too high."
+    progress.note(f"Scoring the {f'{side} ' * (side != 'train')}photos of {path}.{caution}")
+    for note in (*skipped_notes([*filing.skipped, *unread], root), *filing.notes):
+        progress.note(note)
+    scored = [photo for photo in photos if photo.side == side]
+    if side != "train":
+        photos = grouped_photos([("", photos)])
+        trained = {photo.group for photo in photos if photo.side == "train"}
+        unseen = [photo for photo in photos if photo.side == side and photo.group not in trained]
+        if dropped := len(scored) - len(unseen):
+            progress.note(f"Photos that share a picture or a plot with the training photos are not scored ({dropped}).")
+        scored = unseen
+    if not scored:
+        raise FedleafError(f"{path} has no class folder with photos that can be scored. {layout.advice(filing)}")
+    rows = []
+    with progress.bar("Scoring", len(scored)) as advance:
+        for photo in scored:
+            rows.append(model.probabilities(photo.path))
+            advance()
+    never_predicted, truth = ((0, 0), (0, len(model.metadata.untrained))), np.array([p.label for p in scored])
+    return evaluate(np.pad(rows, never_predicted), truth, [model_class.label for model_class in classes])
+
+
+def _matches(name: str, classes: Sequence[ModelClass]) -> list[int]:
+    return [i for i, known in enumerate(classes) if any(same_class(name, spelling) for spelling in known.folders)]
+
+
+def _label(name: str, classes: Sequence[ModelClass], path: Path) -> int:
+    if len(matches := _matches(name, classes)) != 1:
+        raise FedleafError(
+            f"{name}, in {path}, does not name one of the model's classes. "
+            f"Move it away, or rename it to one of: {', '.join(known.label for known in classes)}."
+        )
+    return matches[0]
 
 
 def same_class(first: str, second: str) -> bool:

@@ -1,23 +1,23 @@
 """A lab's classes and photos, as found on disk."""
 
 import hashlib
-import io
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
-from fedleaf_client.photos import folders, naming
-from fedleaf_client.photos.decode import UnreadablePhotoError, decode
-from fedleaf_client.photos.folders import Side
+from fedleaf_client.photos import copies, folders, layout, naming
+from fedleaf_client.photos.decode import INSTALL_HEIC, NEEDS_HEIC, decode
+from fedleaf_client.photos.filing import Filed, Filing, Side, Skipped
+from fedleaf_client.photos.survey import survey
 from fedleaf_common import names
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 
-_CHECK_SIZE = 16
+_MAX_NAMED = 50
 
 
 class PhotoChangedError(FedleafError):
@@ -26,35 +26,48 @@ class PhotoChangedError(FedleafError):
 
 @dataclass(frozen=True)
 class LeafClass:
-    """`label` is the folder's own spelling, `folders` every spelling found, and `key` the identity across labs."""
+    """`label` is the lab's own spelling, and `folders` every spelling found.
+
+    `crop` and `name` are those agreed with other labs, and `key` the identity that follows from them.
+    """
 
     label: str
     folders: tuple[str, ...]
     crop: str
+    name: str
     key: str
 
 
 @dataclass(frozen=True)
 class Photo:
-    """`label` indexes the lab's classes. `digest` is the SHA-256 of the file."""
+    """`label` indexes the lab's classes. `digest` is the SHA-256 of the file.
+
+    Copies of one picture have the same `original`, and all that must stay on one side the same `group`. Both are the
+    photo's own digest until `grouped` has compared the `look`s.
+    """
 
     path: Path
     digest: str
     label: int
     side: Side
+    original: str = field(default="", kw_only=True)
+    group: str = field(default="", kw_only=True)
+    plot: str | None = field(default=None, kw_only=True)
+    look: np.void | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def open(self, size: int) -> Image.Image:
         content = self.path.read_bytes() if self.path.is_file() else b""
         if hashlib.sha256(content).hexdigest() != self.digest:
             raise PhotoChangedError(f"{self.path} changed during the run. Put it back, or start a new run.")
-        return decode(self.path, size, io.BytesIO(content))
+        return decode(self.path, size, content)
 
 
 @dataclass(frozen=True)
 class Collection:
-    """`given` holds the sides for which the user made a folder. `notes` tell of anything passed over.
+    """`given` holds the sides that the user made. `notes` tell of anything passed over, apart from the `skipped`.
 
-    `keeps_validation` forbids training on validation photos even if they are few and we drew them.
+    `name_notes` tell of near misses with other labs' names. `keeps_validation` forbids training on validation photos
+    even if they are few and we drew them.
     """
 
     name: str
@@ -64,83 +77,125 @@ class Collection:
     given: frozenset[Side]
     recipe: str | None
     notes: tuple[str, ...]
+    skipped: tuple[Skipped, ...] = ()
+    name_notes: tuple[str, ...] = ()
     keeps_validation: bool = False
+    is_grouped: bool = False
 
     def on(self, side: Side) -> list[Photo]:
         return [photo for photo in self.photos if photo.side == side]
 
+    def noting(self, *notes: str) -> "Collection":
+        return replace(self, notes=(*self.notes, *notes))
 
-def lab_name(root: Path) -> str:
-    """A lab is named after its folder as the user typed it, not after the target of a link."""
-    return folders.named(Path(os.path.abspath(root))).name  # noqa: PTH100
+    @property
+    def remarks(self) -> list[str]:
+        return [*skipped_notes(self.skipped, self.root), *self.notes]
 
 
-def read_collection(root: Path, progress: Progress, *, name: str | None = None, crop: str | None = None) -> Collection:
-    """Read every photo once. Photos are ordered by content, so renaming one changes nothing.
+def lab_name(path: Path) -> str:
+    """A lab is named after its folder as the user typed it, not after the target of a link. A CSV's is its folder."""
+    return folders.named(Path(os.path.abspath(path.parent if path.is_file() else path))).name  # noqa: PTH100
 
-    `name` replaces the folder's, and `crop` serves where lab.toml gives none.
-    """
-    sides = folders.side_folders(root)
-    if "train" not in sides:
-        raise FedleafError(f"{root} has no train folder. Add one, with a folder of photos for each class.")
-    name, lab_file = name or lab_name(root), naming.read_lab_file(root, crop)
-    class_folders = [(side, folder) for side in _train_first(sides) for folder in folders.subfolders(sides[side])]
-    classes = _classes([folder.name for _, folder in class_folders], lab_file, root, name)
-    labels = {folder: label for label, leaf_class in enumerate(classes) for folder in leaf_class.folders}
-    found = [(path, labels[f.name], side) for side, f in class_folders for path in folders.photos_in(f)]
-    notes = [
-        f"Photos that lie directly in {folder.name} have no class and are not used ({len(loose)})."
-        for folder in sides.values()
-        if (loose := folders.loose_photos(folder))
-    ]
-    photos = []
-    with progress.bar(f"Reading {lab_name(root)}", len(found)) as advance:
-        outcomes = _digests([path for path, _, _ in found], advance)
-    for (path, label, side), outcome in zip(found, outcomes, strict=True):
-        if isinstance(outcome, UnreadablePhotoError):
-            notes.append(f"Skipped {folders.printable(path.relative_to(root))}: {outcome.reason}.")
-        else:
-            photos.append(Photo(path, outcome, label, side))
-    _require_two_classes(root, [classes[photo.label].label for photo in photos if photo.side == "train"], notes)
+
+def read_collection(path: Path, progress: Progress, *, name: str | None = None, crop: str | None = None) -> Collection:
+    """A lab that can train. `name` replaces the folder's, and `crop` serves where lab.toml gives none."""
+    filing = layout.read_layout(path)
+    collection = collect(filing, progress, name=name, crop=crop)
+    if problem := training_problem(collection, filing):
+        raise FedleafError(problem)
+    return collection
+
+
+def collect(filing: Filing, progress: Progress, *, name: str | None = None, crop: str | None = None) -> Collection:
+    """Photos are ordered by content, so renaming one changes nothing."""
+    root = filing.folders[0]
+    name, lab_file = name or lab_name(root), naming.read_lab_file(filing.folders, crop)
+    classes = _classes(filing, lab_file, name)
+    labels = {spelling: label for label, leaf_class in enumerate(classes) for spelling in leaf_class.folders}
+    photos, unread = read_photos(root, filing.photos, labels, progress)
     photos.sort(key=lambda photo: (photo.digest, photo.label, photo.side))
-    return Collection(name, root, classes, tuple(photos), frozenset(sides), lab_file.recipe, tuple(notes))
+    given, skipped = frozenset(filing.given), (*filing.skipped, *unread)
+    return Collection(name, root, classes, tuple(photos), given, lab_file.recipe, tuple(filing.notes), skipped)
 
 
-def _train_first(sides: dict[Side, Path]) -> list[Side]:
-    return sorted(sides, key=lambda side: side != "train")
+def read_photos(
+    root: Path, filed: Sequence[Filed], labels: dict[str, int], progress: Progress
+) -> tuple[list[Photo], list[Skipped]]:
+    with progress.bar(f"Reading {lab_name(root)}", len(filed)) as advance:
+        findings = survey(root, [entry.path for entry in filed], advance)
+    photos, unread = [], []
+    for entry, finding in zip(filed, findings, strict=True):
+        if digest := finding["digest"].decode():
+            plot, label = names.normalise(entry.plot or "") or None, labels[entry.spelling]
+            photos.append(
+                Photo(
+                    entry.path,
+                    digest,
+                    label,
+                    entry.side,
+                    original=digest,
+                    group=digest,
+                    plot=plot,
+                    look=finding["look"],
+                )
+            )
+        else:
+            unread.append(Skipped(entry.path, finding["fault"].decode(errors="ignore")))
+    return photos, unread
 
 
-def _classes(folder_names: Sequence[str], lab_file: naming.LabFile, root: Path, lab: str) -> tuple[LeafClass, ...]:
-    agreed = naming.agreed_names(folder_names, lab_file, root)
+def grouped(labs: Sequence[Collection]) -> list[Collection]:
+    """Find the copies among all these labs' photos, and join them with each lab's plots."""
+    photos = iter(grouped_photos([(lab_name(lab.root), lab.photos) for lab in labs]))
+    labs = [replace(lab, photos=tuple(next(photos) for _ in lab.photos), is_grouped=True) for lab in labs]
+    return [lab.noting(*_contradictions(lab)) for lab in labs]
+
+
+def grouped_photos(labs: Sequence[tuple[str, Sequence[Photo]]]) -> list[Photo]:
+    photos = [photo for _, own in labs for photo in own]
+    originals = copies.originals([p.digest for p in photos], [p.look for p in photos if p.look is not None])
+    plots = [(name, photo.plot) if photo.plot else None for name, own in labs for photo in own]
+    groups = copies.groups([originals[photo.digest] for photo in photos], plots)
+    return [replace(p, original=originals[p.digest], group=groups[originals[p.digest]], look=None) for p in photos]
+
+
+def skipped_notes(skipped: Sequence[Skipped], root: Path) -> list[str]:
+    others = [entry for entry in skipped if entry.reason != NEEDS_HEIC]
+    notes = [f"Skipped {folders.shown(entry.path, root)}: {entry.reason}." for entry in others[:_MAX_NAMED]]
+    if len(others) > _MAX_NAMED:
+        notes.append(f"Skipped {len(others) - _MAX_NAMED} more, which `fedleaf inspect --json` lists.")
+    if heic := len(skipped) - len(others):
+        notes.insert(0, f"HEIC photos are skipped ({heic}). To read them, {INSTALL_HEIC}.")
+    return notes
+
+
+def training_problem(lab: Collection, filing: Filing) -> str | None:
+    trained = {lab.classes[photo.label].label for photo in lab.on("train")}
+    hint = f" {lab.remarks[0]}" if lab.remarks else ""
+    if lab.photos and "train" not in lab.given:
+        return f"{lab.root} has no train folder. Add one, with a folder of photos for each class."
+    if not trained:
+        remedy = "" if lab.skipped and lab.skipped[0].reason == NEEDS_HEIC else f" {layout.advice(filing)}"
+        return f"{lab.root} has no class folder with readable photos.{hint}{remedy}"
+    if len(trained) < 2:
+        return (
+            f"{lab.root} has training photos of only one class, {min(trained)}.{hint} "
+            f"It needs a second class, such as healthy leaves. {layout.advice(filing)}"
+        )
+    return None
+
+
+def _classes(filing: Filing, lab_file: naming.LabFile, lab: str) -> tuple[LeafClass, ...]:
+    agreed = naming.agreed_names(filing.classes, lab_file, filing.folders[0])
     spellings: dict[str, list[str]] = {}
-    for folder, (crop, name) in agreed.items():
-        spellings.setdefault(names.class_key(crop, name, lab=lab), []).append(folder)
-    return tuple(LeafClass(same[0], tuple(same), agreed[same[0]][0], key) for key, same in sorted(spellings.items()))
+    for spelling, (crop, name) in agreed.items():
+        spellings.setdefault(names.class_key(crop, name, lab=lab), []).append(spelling)
+    return tuple(LeafClass(same[0], tuple(same), *agreed[same[0]], key) for key, same in sorted(spellings.items()))
 
 
-def _digests(paths: Sequence[Path], advance: Callable[[], None]) -> list[str | UnreadablePhotoError]:
-    def digest(path: Path) -> str | UnreadablePhotoError:
-        try:
-            decode(path, _CHECK_SIZE)
-            return hashlib.sha256(path.read_bytes()).hexdigest()
-        except UnreadablePhotoError as error:
-            return error
-        finally:
-            advance()
-
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        return list(pool.map(digest, paths))
-
-
-def _require_two_classes(root: Path, training_labels: Sequence[str], notes: Sequence[str]) -> None:
-    if not training_labels:
-        hint = f" {notes[0]}" if notes else ""
-        raise FedleafError(
-            f"{root} has no class folder with readable photos.{hint} "
-            f"Give each class its own folder, as in {root / 'rust' / 'photo.jpg'}."
-        )
-    if len(set(training_labels)) < 2:
-        raise FedleafError(
-            f"{root} has training photos of only one class, {training_labels[0]}. "
-            "Add a folder of photos of a second class, such as healthy leaves."
-        )
+def _contradictions(lab: Collection) -> list[str]:
+    label_of: dict[str, int] = {}
+    mixed = {p.original for p in lab.photos if label_of.setdefault(p.original, p.label) != p.label}
+    note = f"Some pictures are filed under two classes ({len(mixed)}). `fedleaf inspect` shows them."
+    return [note] if mixed else []

@@ -1,53 +1,29 @@
-"""Finding class folders and the photos in them."""
+"""Walking folders: what in them is a photo, and what is clutter."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
-from typing import Literal
 
-from fedleaf_client.photos.decode import SUFFIXES
+from fedleaf_client.photos.decode import SUFFIXES, is_picture
 from fedleaf_common.errors import FedleafError
 
-Side = Literal["train", "validation", "test"]
-
-_SIDES: dict[str, Side] = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "test": "test",
-    "testing": "test",
+_CLUTTER = {
+    *("__macosx", "@eadir", "$recycle.bin", "#recycle", "@recycle", "recycler", "system volume information"),
+    *("lost+found", "found.000", "__pycache__"),
 }
-_CLUTTER = {"__macosx", "@eadir", "$recycle.bin"}
-
-
-def side_folders(root: Path) -> dict[Side, Path]:
-    """The folder of class folders for each side that the user made. Without `train/`, that is `root` itself."""
-    if not root.is_dir():
-        problem = "is not a folder" if root.exists() else "does not exist"
-        raise FedleafError(f"{root} {problem}. Give a folder that holds one folder of photos for each class.")
-    folders = subfolders(root)
-    splits = [folder for folder in folders if folder.name.casefold() in _SIDES]
-    if not splits:
-        if labs := [folder for folder in folders if _holds_a_lab(folder)]:
-            raise FedleafError(
-                f"{labs[0]} looks like a lab's folder, not a class of {root}. "
-                f"Give each lab's own folder, as in {' '.join(map(str, labs[:2]))}."
-            )
-        return {"train": root}
-    sides = {_SIDES[folder.name.casefold()]: folder for folder in splits}
-    others = [folder for folder in folders if folder not in splits and any(photos_in(folder))]
-    if others or len(sides) < len(splits):
-        raise FedleafError(
-            f"{root} is ambiguous: it holds {', '.join(folder.name for folder in splits + others)}. "
-            "Keep either class folders, or one each of train, val and test with the class folders inside."
-        )
-    return sides
+_NO_PHOTOS = {".txt", ".xml", ".json", ".csv", ".db", ".thm", ".dng", ".nef", ".cr2", ".arw", ".orf", ".pef", ".rw2"}
+"""Not opened to see if they are pictures. Camera raw files would pass for TIFF, and give only their thumbnail."""
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(named(path) for path in folder.iterdir() if _visible(path.name) and path.is_dir())
+    """Without links that lead back up."""
+    here = folder.resolve()
+    found = (path for path in _listed(folder, folders=True) if not here.is_relative_to(path.resolve()))
+    return [named(path) for path in found]
+
+
+def files_in(folder: Path) -> list[Path]:
+    return _listed(folder, folders=False)
 
 
 def named(folder: Path) -> Path:
@@ -62,19 +38,28 @@ def printable(path: Path | str) -> str:
     return os.fsencode(path).decode(errors="replace")
 
 
-def loose_photos(folder: Path) -> list[Path]:
-    """Photos that lie beside the class folders, and so have no class."""
-    return sorted(path for path in folder.iterdir() if _is_photo(path.name) and not path.is_dir())
+def shown(path: Path, root: Path) -> str:
+    """A photo's path from its lab's folder. A CSV may name photos outside it."""
+    return printable((path.relative_to(root) if path.is_relative_to(root) else path).as_posix())
 
 
-def photos_in(folder: Path) -> Iterator[Path]:
-    """Every photo at any depth, in name order. Linked folders are followed, each once."""
-    visited = {folder.resolve(), *folder.resolve().parents}
+def loose_photos(folder: Path) -> Iterator[Path]:
+    """The photos that lie directly in a folder."""
+    return filter(_is_photo, files_in(folder))
+
+
+def photos_in(folder: Path, apart: Set[Path] = frozenset()) -> Iterator[Path]:
+    """Every photo at any depth, in name order. Linked folders are followed, each once, unless they lead to `apart`."""
+    visited = {folder.resolve(), *folder.resolve().parents, *apart}
     for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
         targets = {Path(parent, name).resolve(): name for name in sorted(folders, reverse=True) if _visible(name)}
         folders[:] = sorted(name for target, name in targets.items() if target not in visited)
         visited.update(targets)
-        yield from (Path(parent, name) for name in sorted(files) if _is_photo(name))
+        yield from filter(_is_photo, (Path(parent, name) for name in sorted(files) if _visible(name)))
+
+
+def has_photos(folder: Path) -> bool:
+    return any(photos_in(folder))
 
 
 def expand(paths: Iterable[Path]) -> list[Path]:
@@ -90,16 +75,21 @@ def expand(paths: Iterable[Path]) -> list[Path]:
     return found
 
 
-def _holds_a_lab(folder: Path) -> bool:
-    return any(path.name.casefold() in ("lab.toml", *_SIDES) for path in folder.iterdir())
+def _listed(folder: Path, *, folders: bool) -> list[Path]:
+    _, inner, files = next(os.walk(folder, onerror=_raise))
+    return [folder / name for name in sorted(inner if folders else files) if _visible(name)]
 
 
 def _visible(name: str) -> bool:
-    return not name.startswith(".") and name.casefold() not in _CLUTTER
+    """A file named just `.jpg` lost its stem, and is no hidden file."""
+    return name.casefold() in SUFFIXES or not (name.startswith((".", "~$")) or name.casefold() in _CLUTTER)
 
 
-def _is_photo(name: str) -> bool:
-    return _visible(name) and Path(name).suffix.casefold() in SUFFIXES
+def _is_photo(path: Path) -> bool:
+    suffix = (path.suffix or path.name).casefold()
+    if suffix in SUFFIXES:
+        return path.is_file() or not path.exists()  # A broken link is named; a pipe would block its reader.
+    return suffix not in _NO_PHOTOS and path.is_file() and is_picture(path)
 
 
 def _raise(error: OSError) -> None:

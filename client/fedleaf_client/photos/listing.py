@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Set
+from dataclasses import replace
 from pathlib import Path
 
 from fedleaf_client.photos.collection import Collection
-from fedleaf_client.photos.folders import Side, printable
+from fedleaf_client.photos.filing import Side
+from fedleaf_client.photos.folders import shown
 from fedleaf_common import files
 
 PHOTOS_FILE = "photos.json"
@@ -47,6 +49,17 @@ def what_changed(folder: Path, lab: Collection) -> str:
     return f"{paths[0]} and {len(paths) - 1} more" if len(paths) > 1 else paths[0]
 
 
+def listed_digests(folder: Path) -> set[str]:
+    return {photo.sha256 for photo in files.load(_PhotoList, folder / PHOTOS_FILE).photos}
+
+
+def only_listed(lab: Collection, digests: Set[str]) -> Collection:
+    """A run that has begun goes on without the photos that it did not begin with."""
+    kept = tuple(photo for photo in lab.photos if photo.digest in digests)
+    note = f"Photos that this run did not begin with wait for the next ({len(lab.photos) - len(kept)})."
+    return lab if len(kept) == len(lab.photos) else replace(lab, photos=kept).noting(note)
+
+
 def save_trained(folder: Path, digests: Set[str]) -> None:
     files.save(folder / TRAINED_FILE, _Trained(sha256=sorted(digests)))
 
@@ -58,7 +71,7 @@ def load_trained(folder: Path) -> frozenset[str]:
 def _list_photos(lab: Collection) -> _PhotoList:
     listed = (
         _ListedPhoto(
-            path=printable(photo.path.relative_to(lab.root).as_posix()),
+            path=shown(photo.path, lab.root),
             sha256=photo.digest,
             label=lab.classes[photo.label].label,
             side=photo.side,

@@ -1,17 +1,18 @@
 """From a lab's folder names and its lab.toml to the names that labs have in common."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pydantic import Field
 
+from fedleaf_client.photos.filing import split_crop
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.files import Record
 from fedleaf_common.names import normalise
+from fedleaf_common.recipe import locate_recipe
 from fedleaf_common.user_files import read_toml
 
 UNSPECIFIED = "unspecified"
-_CROP_MARK = "___"
 
 
 class LabFile(Record):
@@ -22,35 +23,31 @@ class LabFile(Record):
     aliases: dict[str, str] = {}
 
 
-def read_lab_file(root: Path, crop: str | None = None) -> LabFile:
-    """`crop` serves if the file gives none."""
-    saved = _saved_lab_file(root)
+def read_lab_file(folders: Sequence[Path], crop: str | None = None) -> LabFile:
+    """The first that one of these folders holds. `crop` serves if the file gives none."""
+    saved = _saved_lab_file(folders)
     if crop is not None and not normalise(crop):
         raise FedleafError("--crop is empty. Give the crop's name, or leave the option out.")
     return saved.model_copy(update={"crop": saved.crop or crop})
 
 
-def _saved_lab_file(root: Path) -> LabFile:
-    for path in sorted(root.iterdir()):
+def _saved_lab_file(folders: Sequence[Path]) -> LabFile:
+    for path in (path for folder in folders for path in sorted(folder.glob("[lL][aA][bB].*"))):
         if path.name.casefold() == "lab.toml":
-            return read_toml(LabFile, path)
+            saved = read_toml(LabFile, path)
+            return saved.model_copy(update={"recipe": saved.recipe and locate_recipe(saved.recipe, path.parent)})
         if path.name.casefold() == "lab.toml.txt":
             raise FedleafError(f"{path} was saved with an extra ending. Rename it to lab.toml.")
     return LabFile()
 
 
-def split_crop(folder_name: str) -> tuple[str | None, str]:
-    """`Tomato___Late_blight` names a crop and a class; any other folder names a class alone."""
-    crop, _, name = folder_name.partition(_CROP_MARK)
-    return (crop, name) if normalise(crop) and normalise(name) else (None, folder_name)
-
-
-def agreed_names(folder_names: Iterable[str], lab_file: LabFile, root: Path) -> dict[str, tuple[str, str]]:
-    """The crop and the class that each folder stands for.
+def agreed_names(
+    parts: Mapping[str, tuple[str | None, str]], lab_file: LabFile, root: Path
+) -> dict[str, tuple[str, str]]:
+    """The crop and the class that each spelling stands for, from the `parts` that it has by itself.
 
     The crop in lab.toml wins over one in the folder names, unless those tell several crops apart.
     """
-    parts = {folder: split_crop(folder) for folder in folder_names}
     crops = {normalise(crop): crop for crop, _ in parts.values() if crop}
     only_crop = next(iter(crops.values())) if len(crops) == 1 else None
     aliases = _checked_aliases(lab_file.aliases, parts, root)
@@ -71,7 +68,7 @@ def _checked_aliases(
             raise FedleafError(f"The lab.toml in {root} has an empty alias for {written}. Fill it in, or remove it.")
         if normalise(written) not in known:
             raise FedleafError(
-                f"The lab.toml in {root} has an alias for {written}, which is no class folder. "
+                f"The lab.toml in {root} has an alias for {written}, which is none of its classes. "
                 f"Put one of these on the left of the = sign: {', '.join(parts)}."
             )
     return {normalise(written): agreed for written, agreed in aliases.items()}

@@ -41,7 +41,7 @@ class Releases:
 
     def __init__(self, learner: Learner, ledger: Ledger, run: str, folder: Path) -> None:
         self._learner, self._ledger, self._run, self._path = learner, ledger, run, folder / _WORKING_FILE
-        self._photos = list({photo.digest: photo for photo in learner.collection.on("train")}.values())
+        self._photos = list({photo.original: photo for photo in learner.collection.on("train")}.values())
         _require_no_lone_photo(learner)
         dp_sgd.require_photos_apart(learner.workshop)
         rounds, epsilon, delta = learner.workshop.plan.rounds, ledger.epsilon, ledger.delta
@@ -96,7 +96,7 @@ class Releases:
 def _require_no_lone_photo(learner: Learner) -> None:
     """Which classes a lab has photos of is not hidden, so it must not rest on one photo."""
     collection = learner.collection
-    labels = Counter(label for label, _ in {(photo.label, photo.digest) for photo in collection.on("train")})
+    labels = Counter(label for label, _ in {(photo.label, photo.original) for photo in collection.on("train")})
     if lone := [collection.classes[label].label for label, photos in sorted(labels.items()) if photos == 1]:
         raise FedleafError(
             f"{collection.name} has one training photo of {', '.join(lone)}, and --epsilon cannot hide a class. "

@@ -37,7 +37,7 @@ class Learner:
         """`seed_name` stands in for the lab's name in seeds, so that a folder trains alike under any name."""
         self.collection, self.workshop, self._seed_name = collection, workshop, seed_name or collection.name
         self.own = sorted({photo.label for photo in collection.on("train")})
-        distinct = {photo.digest: photo for photo in collection.on("validation")}
+        distinct = {photo.original: photo for photo in collection.on("validation")}
         self.validation = [distinct[digest] for digest in sorted(distinct)[:_MAX_VALIDATION]]
         self.anchors = names.anchors([leaf_class.key for leaf_class in collection.classes])
         design, seed, photos = workshop.design, workshop.plan.seed, collection.on("train")

@@ -65,6 +65,7 @@ class Workshop:
 
     def features(self, name: str, views: Sequence[View]) -> Tensor:
         """One trunk's output for a batch, on the device."""
+        self._cache.make_way()
         found = {view: kept for view in views if (kept := self._cache.get(self._key(name, view))) is not None}
         missing = [view for view in views if view not in found]
         for batch in self._batches(missing):

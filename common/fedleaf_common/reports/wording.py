@@ -61,7 +61,7 @@ def exported(lab: LabResult) -> str:
 
 def cautions(lab: LabResult) -> list[str]:
     """What the lab should know before it trusts its model."""
-    lines = []
+    lines = list(lab.near_misses)
     if borrowed := _classes(lab, "other_labs"):
         lines.append(f"Learned from other labs only (the lab alone misses every such photo): {', '.join(borrowed)}.")
     if untrained := _classes(lab, "untrained"):

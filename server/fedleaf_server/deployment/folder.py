@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import Field
 
 from fedleaf_common import files
+from fedleaf_common.class_list import ClassList
 from fedleaf_common.enrolment import Invite, address_of
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.user_files import validate
@@ -32,7 +33,7 @@ class ServerFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.certificates, self.roster = path, Certificates(path / "tls"), RosterFile(path / "roster.json")
         self.runs, self.live, self.link = path / "runs", path / "live.json", path / "link"
-        self._site = path / "server.json"
+        self._site, self._classes = path / "server.json", path / "classes.json"
 
     @classmethod
     def open(cls, path: Path) -> "ServerFolder":
@@ -44,6 +45,13 @@ class ServerFolder:
     @property
     def site(self) -> Site:
         return files.load(Site, self._site)
+
+    @property
+    def class_list(self) -> ClassList:
+        return files.load(ClassList, self._classes) if self._classes.exists() else ClassList()
+
+    def publish(self, classes: ClassList) -> None:
+        files.save(self._classes, classes)
 
     def create(self, host: str, port: int) -> None:
         """Repeating it with the same address changes nothing, so a start-up script may run it every time."""

@@ -25,7 +25,7 @@ from fedleaf_common.enrolment import Application, Hello, Refusal, RefusedError, 
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.flower_internals import transport
 from fedleaf_common.progress import Progress
-from fedleaf_server.deployment.roster import RosterFile
+from fedleaf_server.deployment.folder import ServerFolder
 from fedleaf_server.deployment.superlink import LIMITS, Running
 
 MAX_UPLOAD_BYTES = 2 * CHUNK_BYTES
@@ -38,8 +38,8 @@ _STATUS = {Refusal.TOO_LARGE: 413, Refusal.NOT_READY: 503}
 class Gateway:
     """A caller proves its key in its headers, and is checked against the roster before any of its body is read."""
 
-    def __init__(self, roster: RosterFile, standing: Callable[[str], Standing], progress: Progress) -> None:
-        self._roster, self._standing, self._progress = roster, standing, progress
+    def __init__(self, folder: ServerFolder, standing: Callable[[str], Standing], progress: Progress) -> None:
+        self._folder, self._roster, self._standing, self._progress = folder, folder.roster, standing, progress
         self._upstream: tuple[Running, httpx.AsyncClient] | None = None
         fleet = (Route(transport.FLEET_PATH + name, self._forward, methods=["POST"]) for name in transport.FLEET_CALLS)
         self.app = Starlette(
@@ -47,6 +47,7 @@ class Gateway:
                 Route(enrolment.HELLO_PATH, self._hello),
                 Route(enrolment.ENROL_PATH, self._enrol, methods=["POST"]),
                 Route(enrolment.STANDING_PATH, self._tell_standing, methods=["POST"]),
+                Route(enrolment.CLASSES_PATH, self._tell_classes, methods=["POST"]),
                 *fleet,
             ],
             exception_handlers=dict.fromkeys(
@@ -79,6 +80,10 @@ class Gateway:
     async def _tell_standing(self, request: Request) -> Response:
         lab = self._roster.read().lab_with(_caller(request, 0))
         return Response((await run_in_threadpool(self._standing, lab)).model_dump_json(), media_type="application/json")
+
+    async def _tell_classes(self, request: Request) -> Response:
+        self._roster.read().lab_with(_caller(request, 0))
+        return Response(self._folder.class_list.model_dump_json(), media_type="application/json")
 
     async def _forward(self, request: Request) -> Response:
         name = request.url.path.removeprefix(transport.FLEET_PATH)

@@ -42,7 +42,7 @@ def start(folder: ServerFolder, wishes: Wishes, listen: str | None, progress: Pr
                 progress.note("The server's certificate was about to expire, and is renewed.")
             done = len(run.history.rounds)
             progress.note(f"Serving run {run.number} at {site.address}{f', resuming after round {done}' * bool(done)}")
-            door = gateway.Gateway(folder.roster, lambda lab: _standing(folder, run, lab), progress)
+            door = gateway.Gateway(folder, lambda lab: _standing(folder, run, lab), progress)
             with gateway.serving(door, listener, folder.certificates.server):
                 _supervise(folder, run, door, progress)
         results = summary.publish(folder, run)

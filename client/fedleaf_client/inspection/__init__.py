@@ -1,0 +1,1 @@
+"""Checking a lab's photos before training."""

@@ -1,0 +1,50 @@
+"""How well the photos' borders alone predict their classes."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.metrics import balanced_accuracy_score
+from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
+
+from fedleaf_client.photos.collection import Photo
+from fedleaf_common.arrays import Pixels
+from fedleaf_common.files import Record
+
+_FOLDS = 4
+_MAX_PER_CLASS = 150
+_MIN_PER_CLASS = 8
+_FAR = 0.35
+_LUCK = 3
+
+
+class Background(Record):
+    """`accuracy` is the mean recall over classes, on photos whose group the classifier had not seen."""
+
+    photos: int
+    accuracy: float
+    chance: float
+    far_above_chance: bool
+
+
+def check_background(photos: Sequence[Photo], borders: Pixels) -> Background | None:
+    """None unless two classes have enough pictures, in enough groups."""
+    firsts = {(photo.original, photo.label): index for index, photo in enumerate(photos)}
+    taken: Counter[int] = Counter()
+    sample = []
+    for (_, label), index in sorted(firsts.items()):
+        taken[label] += 1
+        sample += [index] if taken[label] <= _MAX_PER_CLASS else []
+    spread = Counter(label for _, label in {(photos[index].group, photos[index].label) for index in sample})
+    classes = {label for label in taken if taken[label] >= _MIN_PER_CLASS and spread[label] > 1}
+    sample = [index for index in sample if photos[index].label in classes]
+    truth, groups = [photos[index].label for index in sample], [photos[index].group for index in sample]
+    if len(classes) < 2 or len(set(groups)) < _FOLDS:
+        return None
+    forest = ExtraTreesClassifier(60, min_samples_leaf=2, class_weight="balanced", random_state=0)
+    answers = cross_val_predict(forest, borders[sample], truth, groups=groups, cv=StratifiedGroupKFold(_FOLDS))
+    accuracy, chance = float(balanced_accuracy_score(truth, answers)), 1 / len(classes)
+    luck = np.sqrt(chance * (1 - chance) * sum(1 / count for count in Counter(truth).values())) / len(classes)
+    far = accuracy - chance > max(_FAR * (1 - chance), _LUCK * luck)
+    return Background(photos=len(sample), accuracy=accuracy, chance=chance, far_above_chance=bool(far))

@@ -1,0 +1,110 @@
+"""`fedleaf inspect`: what a lab's photos are, and what in them would mislead training."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedleaf_client.inspection.background import Background, check_background
+from fedleaf_client.photos import folders, near_misses, split
+from fedleaf_client.photos.collection import Collection, Photo, collect, grouped, training_problem
+from fedleaf_client.photos.filing import Side
+from fedleaf_client.photos.layout import read_layout
+from fedleaf_common.class_list import AgreedClass
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.files import Record, Stored
+from fedleaf_common.progress import Progress
+
+TINY_SIDE = 100
+_DARK = 50
+_BLURRED = 0.42
+
+
+class SkippedFile(Record):
+    path: str
+    reason: str
+
+
+class Findings(Stored):
+    """Paths start at the lab's folder. `sides` counts each class's photos as a run of this lab would split them.
+
+    `conflicts` are the `duplicates` that are filed under several classes. `imbalance` is the largest class over the
+    smallest that has photos. `problem` says why the lab cannot train, if it cannot.
+    """
+
+    lab: str
+    crops: list[str]
+    classes: dict[str, int]
+    sides: dict[str, dict[Side, int]]
+    imbalance: float
+    plots: int
+    skipped: list[SkippedFile]
+    duplicates: list[list[str]]
+    conflicts: list[list[str]]
+    dark: list[str]
+    blurred: list[str]
+    tiny: list[str]
+    background: Background | None
+    names: list[str]
+    notes: list[str]
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    findings: Findings
+    collection: Collection
+
+
+def inspect(path: Path, crop: str | None, agreed: Sequence[AgreedClass], progress: Progress) -> Inspection:
+    filing = read_layout(path)
+    read = collect(filing, progress, crop=crop)
+    problem = training_problem(read, filing)
+    if not read.photos and not read.skipped:
+        raise FedleafError(problem)
+    seen = [photo.look for photo in read.photos if photo.look is not None]
+    light, sharpness, sides, borders = (
+        np.array([look[name] for look in seen]) for name in ("light", "sharpness", "shorter_side", "border")
+    )
+    (lab,) = grouped([read])
+    (drawn,), _ = split.separate([split.split(lab)], set())
+
+    def paths(photos: Sequence[Photo]) -> list[str]:
+        return sorted(folders.shown(photo.path, lab.root) for photo in photos)
+
+    def flagged(flags: np.ndarray) -> list[str]:
+        return paths([lab.photos[index] for index in np.flatnonzero(flags)])
+
+    copies = _copies(lab.photos)
+    counts, placed = Counter(p.label for p in lab.photos), Counter((p.label, p.side) for p in drawn.photos)
+    findings = Findings(
+        lab=lab.name,
+        crops=sorted({leaf_class.crop for leaf_class in lab.classes}),
+        classes={c.label: counts[i] for i, c in enumerate(lab.classes)},
+        sides={
+            c.label: {"train": placed[i, "train"], "validation": placed[i, "validation"], "test": placed[i, "test"]}
+            for i, c in enumerate(lab.classes)
+        },
+        imbalance=max(counts.values(), default=1) / min(counts.values(), default=1),
+        plots=len({photo.plot for photo in lab.photos if photo.plot}),
+        skipped=[SkippedFile(path=folders.shown(s.path, lab.root), reason=s.reason) for s in lab.skipped],
+        duplicates=sorted(map(paths, copies)),
+        conflicts=sorted(paths(same) for same in copies if len({photo.label for photo in same}) > 1),
+        dark=flagged(light < _DARK),
+        blurred=flagged((sharpness < _BLURRED) & (sides >= TINY_SIDE) & (light >= _DARK)),
+        tiny=flagged(sides < TINY_SIDE),
+        background=check_background(lab.photos, borders),
+        names=[*near_misses.within(lab), *near_misses.against(lab, agreed)],
+        notes=[*read.notes, *drawn.notes[len(lab.notes) :]],
+        problem=problem,
+    )
+    return Inspection(findings, lab)
+
+
+def _copies(photos: Sequence[Photo]) -> list[list[Photo]]:
+    by_picture = defaultdict(list)
+    for photo in photos:
+        by_picture[photo.original].append(photo)
+    return [same for same in by_picture.values() if len(same) > 1]

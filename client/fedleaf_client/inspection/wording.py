@@ -1,0 +1,62 @@
+"""An inspection's findings in plain words, for the terminal and for the page."""
+
+from collections.abc import Sequence
+
+from fedleaf_client.inspection.findings import TINY_SIDE, Findings
+
+_IMBALANCED = 3
+_FEW = 10
+
+
+def headline(found: Findings) -> str:
+    plots = f", from {found.plots} plants or plots" if found.plots else ""
+    photos = sum(found.classes.values())
+    return f"{photos:,} usable photos in {len(found.classes)} classes{plots}. Crop: {', '.join(found.crops)}."
+
+
+def cautions(found: Findings) -> list[str]:
+    """All that deserves a look, but for the skipped files."""
+    lines, held = [*found.names, *found.notes], {label: count for label, count in found.classes.items() if count}
+    if found.imbalance >= _IMBALANCED:
+        most, least = max(held, key=held.__getitem__), min(held, key=held.__getitem__)
+        lines.append(f"{most} has {found.imbalance:.1f} times as many photos as {least}. Go by each class's recall.")
+    if few := [label for label, count in held.items() if count < _FEW]:
+        lines.append(f"Under {_FEW} photos, too few to test: {', '.join(few)}.")
+    if wanted := [label for label, sides in found.sides.items() if not sides["train"]]:
+        lines.append(f"No training photos, so only other labs can teach these: {', '.join(wanted)}.")
+    if found.duplicates:
+        copies = sum(len(same) - 1 for same in found.duplicates)
+        lines.append(
+            f"Copies of other photos: {copies:,}, as in {_some(found.duplicates[0])}. Each group stays on one side of "
+            "the split."
+        )
+    if found.conflicts:
+        lines.append(
+            f"Pictures filed under two classes: {len(found.conflicts):,}, as in {_some(found.conflicts[0])}. "
+            "Keep each in the right one."
+        )
+    kinds = {"Very dark": found.dark, "Blurred": found.blurred, f"Under {TINY_SIDE} pixels": found.tiny}
+    lines += [
+        f"{kind}, but still used: {len(paths):,}, such as {_some(paths)}." for kind, paths in kinds.items() if paths
+    ]
+    return lines
+
+
+def background(found: Findings) -> str:
+    check = found.background
+    if check is None:
+        return "Too few photos, plants or plots to check whether the background gives the class away."
+    text = (
+        f"Their borders alone give {check.accuracy:.0%} of photos the right class; guessing gives {check.chance:.0%}."
+    )
+    if not check.far_above_chance:
+        return f"{text} The background gives little away."
+    return (
+        f"{text} So the background goes with the class, as when each is photographed in its own place or light. "
+        "A model can learn that in place of the disease, pass its test, and fail in a new field. Photograph every "
+        "class in the same surroundings. Where leaves fill the frame, the border is leaf, and this matters less."
+    )
+
+
+def _some(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:3])

@@ -1,0 +1,103 @@
+"""Opening each photo once, and remembering what was found until the file changes."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+from numpy.typing import NDArray
+
+from fedleaf_client.photos import looks
+from fedleaf_client.photos.decode import FORMATS, UnreadablePhotoError, decode
+from fedleaf_common import files
+
+FINDING = np.dtype([("stamp", "S32"), ("digest", "S64"), ("fault", "S100"), ("look", looks.LOOK)])
+"""`fault` is why a file cannot be used, if it cannot. `stamp` is empty until the file has been read."""
+
+_VERSION = 1
+_MAX_REMEMBERED_BYTES = 10**9
+_THREADS = 4
+_CHUNK = 16
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("FEDLEAF_CACHE") or platformdirs.user_cache_dir("fedleaf"))
+
+
+def survey(root: Path, paths: Sequence[Path], advance: Callable[[], None]) -> NDArray[np.void]:
+    """A FINDING for each path. Those of `root` are kept in the user's cache folder, also after Ctrl-C."""
+    store = cache_folder() / "photos" / f"{hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:32]}-{_VERSION}.npy"
+    findings, stamps = np.zeros(len(paths), FINDING), [_stamp(path) for path in paths]
+    unread = _recall(store, stamps, findings)
+    for _ in range(len(paths) - len(unread)):
+        advance()
+
+    def read(indices: Sequence[int]) -> None:
+        for index in indices:
+            _read(paths[index], stamps[index], findings[index])
+            advance()
+
+    pool = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1))
+    try:
+        list(pool.map(read, (unread[start : start + _CHUNK] for start in range(0, len(unread), _CHUNK))))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        if unread:
+            _remember(store, findings)
+    return findings
+
+
+def _stamp(path: Path) -> bytes:
+    """Changes whenever the file does, even if a program puts its date back."""
+    try:
+        s = path.stat()
+    except OSError:
+        return b""
+    state = os.fsencode(path.absolute()), s.st_size, s.st_mtime_ns, s.st_ctime_ns, FORMATS
+    return hashlib.sha256(ascii(state).encode()).hexdigest()[:32].encode()
+
+
+def _read(path: Path, stamp: bytes, finding: np.void) -> None:
+    try:
+        finding["look"] = looks.look_of(decode(path, looks.SIDE))
+        with path.open("rb") as file:
+            finding["digest"] = hashlib.file_digest(file, "sha256").hexdigest()
+    except UnreadablePhotoError as error:
+        finding["fault"] = error.reason.encode()
+        if getattr(error.__cause__, "errno", None) or isinstance(error.__cause__, MemoryError):
+            return  # The fault is the machine's, and may pass.
+    finding["stamp"] = stamp
+
+
+def _recall(store: Path, stamps: Sequence[bytes], findings: NDArray[np.void]) -> list[int]:
+    """Fill in what is known. Returns the indices that are not."""
+    try:
+        known = np.load(store, mmap_mode="r")
+    except (OSError, ValueError, EOFError):
+        return list(range(len(stamps)))
+    rows = {stamp: row for row, stamp in enumerate(known["stamp"].tolist()) if stamp} if known.dtype == FINDING else {}
+    for index, stamp in enumerate(stamps):
+        if stamp in rows:
+            findings[index] = known[rows[stamp]]
+    return [index for index, stamp in enumerate(stamps) if stamp not in rows]
+
+
+def _remember(store: Path, findings: NDArray[np.void]) -> None:
+    """A cache that cannot be written costs only time. The oldest lists go when all of them grow too large."""
+    partial = store.with_suffix(f".{os.getpid()}.npy")
+    with suppress(OSError):
+        files.make_private(store.parent)
+        if files.spare_bytes(store.parent) > findings.nbytes:
+            np.save(partial, findings)
+            partial.replace(store)
+        total = 0
+        for path in sorted(store.parent.glob("*.npy"), key=lambda path: -path.stat().st_mtime):
+            total += path.stat().st_size
+            if total > _MAX_REMEMBERED_BYTES and path != store:
+                path.unlink()
+    with suppress(OSError):
+        partial.unlink()

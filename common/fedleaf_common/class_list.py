@@ -1,0 +1,62 @@
+"""The class names on which a federation has agreed. A coordinator publishes them; no lab answers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import Field
+
+from fedleaf_common import sheets
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.files import Record, Stored
+from fedleaf_common.names import normalise
+from fedleaf_common.user_files import validate
+
+MAX_CLASSES = 2000
+_MAX_BYTES = 2**20
+_NAME = r"^[^\x00-\x1f\x7f-\x9f]{1,200}$"
+_TITLES = {"class", "classes", "classname", "label", "disease", "name"}
+
+
+class AgreedClass(Record):
+    crop: str | None = Field(pattern=_NAME)
+    name: str = Field(pattern=_NAME)
+
+
+class ClassList(Stored):
+    classes: tuple[AgreedClass, ...] = Field((), max_length=MAX_CLASSES)
+
+
+def read_class_list(path: Path) -> ClassList:
+    """A CSV with the columns crop and class, or a class on each line, alone or as `Crop___class`."""
+    if not path.is_file() or path.stat().st_size > _MAX_BYTES:
+        raise FedleafError(
+            f"{path} is no class list. Give a CSV file of at most 1 MB, with the columns crop and class."
+        )
+    text = sheets.read_text(path)
+    readings = [sheets.rows_of(text, separator, path) for separator in sheets.SEPARATORS]
+    headers = [(rows, i) for rows in readings for i, (_, row) in enumerate(rows) if _TITLES & {*map(normalise, row)}]
+    if headers:
+        rows, start = headers[0]
+        titles = [normalise(title) for title in rows[start][1]]
+        name = min(titles.index(title) for title in ({"class"} & {*titles} or _TITLES & {*titles}))
+        cells = [(line, dict(enumerate(row))) for line, row in rows[start + 1 :] if row != rows[start][1]]
+        crop = titles.index("crop") if "crop" in titles else -1
+        written = [(line, row.get(crop, ""), row.get(name, "")) for line, row in cells]
+    elif any(all(sum(map(bool, row)) > 1 for _, row in rows) for rows in readings if rows):
+        raise FedleafError(f"{path} has several columns but no titles. Add a first line that says crop,class.")
+    else:
+        written = [(line, "", row[0].strip(sheets.SEPARATORS)) for line, row in sheets.rows_of(text, "\t", path)]
+    return _checked(written, path)
+
+
+def _checked(written: Sequence[tuple[int, str, str]], path: Path) -> ClassList:
+    classes = {}
+    for line, crop, name in written:
+        crop, name = (sheets.require_text(cell, path, line) for cell in (crop, name))
+        if "___" in name:
+            crop, _, name = name.partition("___")
+        if normalise(name):
+            classes[normalise(crop), normalise(name)] = {"crop": crop or None, "name": name}
+    if not classes:
+        raise FedleafError(f"{path} names no class. Write crop,class on its first line, and a class on each other.")
+    return validate(ClassList, {"classes": list(classes.values())}, str(path))

@@ -1,0 +1,18 @@
+"""Filling a page's template. Everything that a user named is escaped."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedleaf_common.reports import wording
+
+
+def fill(template: str, **values: object) -> str:
+    environment = Environment(
+        loader=PackageLoader("fedleaf_common.reports", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(percent=wording.percent, points=wording.points)
+    environment.globals.update(wording=wording)
+    return environment.get_template(template).render(**values)
