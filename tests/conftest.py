@@ -74,3 +74,8 @@ def federation(tmp_path_factory):
         patch.setattr(InProcessGrid, "send_and_receive", capture)
         results = run([east, west, south], root / "run", recipe, rounds=6)
     return SimpleNamespace(root=root, out=root / "run", results=results, requests=requests, replies=replies)
+
+
+@pytest.fixture(scope="session")
+def model(federation):
+    return federation.out / "labs" / "west" / "model.onnx"

@@ -3,12 +3,11 @@
 import io
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-import fedleaf
-from fedleaf import client, methods, output, server
+from fedleaf import client, diagnosis, methods, output, server
 from fedleaf.shared import (
     Alone,
     Common,
@@ -33,15 +32,12 @@ from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import ECNN
 from fedleaf_common.results import Results
 
-if TYPE_CHECKING:
-    from fedleaf_client.diagnosis.model import Model
-
 app = group("Train leaf-disease classifiers together while every lab keeps its photos.")
+app.add_typer(diagnosis.app)
 app.add_typer(methods.app)
 app.add_typer(server.app, name="server")
 app.add_typer(client.app, name="client")
 
-ModelFile = Annotated[Path, Argument(help="A lab's model.onnx.")]
 Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")]
 
 
@@ -122,42 +118,6 @@ def simulate(
         _conclude(simulate(photos, out, settings, Progress(), start_from=start_from), out)
 
 
-@app.command()
-def predict(
-    model: ModelFile,
-    photos: Annotated[list[Path], Argument(help="Photos, or folders of them.")],
-    as_json: Json = False,
-    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
-) -> None:
-    """Diagnose photos."""
-    if as_json and as_csv:
-        raise FedleafError("Both --json and --csv are given. Choose one.")
-    loaded = _load(model)
-    diagnoses, unread = loaded.predict_all(photos, Progress())
-    if as_json:
-        output.write_json(diagnoses)
-    elif as_csv:
-        output.write_csv(diagnoses, loaded.labels)
-    else:
-        output.show_diagnoses(diagnoses)
-    if unread:
-        raise FedleafError("\n".join(map(str, unread)))
-
-
-@app.command()
-def evaluate(
-    model: ModelFile,
-    photos: Annotated[Path, Argument(help="A folder of labelled photos, or a CSV.")],
-    as_json: Json = False,
-) -> None:
-    """Score a model on labelled photos."""
-    evaluation = fedleaf.evaluate(_load(model), photos)
-    if as_json:
-        print(evaluation.model_dump_json(indent=1))
-    else:
-        output.show_evaluation(evaluation)
-
-
 @app.command("weights")
 def save_weights(folder: Annotated[Path, Argument(metavar="DIR")], recipe: RecipeName = None) -> None:
     """Save pretrained weights for a machine without internet."""
@@ -175,16 +135,11 @@ def main() -> None:
         app(prog_name="fedleaf")
     except FedleafError as error:
         sys.exit(f"Error: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"Error: This command needs {error.name}, which is missing. Run `pip install .` in fedleaf's folder.")
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         sys.exit(f"Error: {error.strerror or error}{where}. Check the path, its permissions and the free disk space.")
-
-
-def _load(path: Path) -> "Model":
-    model = fedleaf.load(path)
-    if model.metadata.generated:
-        print("This model knows only the demo's generated leaves. Do not trust it on real photos.", file=sys.stderr)
-    return model
 
 
 def _conclude(results: Results, out: Path) -> None:

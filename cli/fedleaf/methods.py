@@ -56,13 +56,12 @@ def segment(
     method: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(METHODS)}.")] = METHODS[0],
 ) -> None:
     """Mark the leaf and its lesions, and measure the share affected."""
-    from fedleaf_client.pictures.mask_files import AREAS_COLUMNS, AREAS_FILE, segment_all
+    from fedleaf_client.pictures.mask_files import segment_all
 
     chosen = next((known for known in METHODS if known == method.casefold().replace("_", "-")), None)
     if chosen is None:
         raise FedleafError(f"There is no method {method}. Choose one of: {', '.join(METHODS)}.")
     done, unread = segment_all(photos, out, chosen, Progress())
-    files.write_atomically(out / AREAS_FILE, output.areas_csv(done, AREAS_COLUMNS).encode("utf-8-sig"))
     output.show_areas(done)
     if unread:
         raise FedleafError("\n".join(map(str, unread)))

@@ -1,11 +1,8 @@
 """Results as they appear on stdout."""
 
-import csv
 import dataclasses
-import io
 import json
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,13 +10,12 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from fedleaf_common import sheets
 from fedleaf_common.reports import server_wording, wording
 from fedleaf_common.reports.wording import percent, points
 from fedleaf_common.results import Comparison, Evaluation, Results, ServerResults
 
 if TYPE_CHECKING:
-    from fedleaf_client.diagnosis.model import Diagnosis
+    from fedleaf_client.diagnosis.answers import Diagnosis
     from fedleaf_client.inspection.findings import Inspection
     from fedleaf_client.pictures.mask_files import Segmented
 
@@ -81,14 +77,6 @@ def show_areas(segmented: Sequence["Segmented"]) -> None:
         print("An outline needs one leaf on a plain background. Without one, the mask is all leaf and has no area.")
 
 
-def areas_csv(segmented: Sequence["Segmented"], columns: Sequence[str]) -> str:
-    shares = ["" if row.affected is None else f"{row.affected:.4f}" for row in segmented]
-    rows = (
-        [row.photo, row.mask, str(bool(share)).lower(), share] for row, share in zip(segmented, shares, strict=True)
-    )
-    return csv_text([columns, *rows])
-
-
 def show_inspection(inspection: "Inspection") -> None:
     from fedleaf_client.inspection import wording as words
     from fedleaf_client.photos.collection import skipped_notes
@@ -104,7 +92,7 @@ def show_inspection(inspection: "Inspection") -> None:
 def show_evaluation(evaluation: Evaluation) -> None:
     low, high = map(percent, evaluation.accuracy_interval)
     print(f"Accuracy {percent(evaluation.accuracy)} on {evaluation.photos} photos (95% interval {low} to {high})")
-    print(f"Macro-F1 {percent(evaluation.macro_f1)}")
+    print(f"Macro-F1 {percent(evaluation.macro_f1)}\n{wording.confidence(evaluation)}")
     rows = [
         [label, str(figures.photos), *map(percent, (figures.precision, figures.recall, figures.f1))]
         for label, figures in evaluation.per_class.items()
@@ -114,24 +102,14 @@ def show_evaluation(evaluation: Evaluation) -> None:
 
 
 def show_diagnoses(diagnoses: Sequence["Diagnosis"]) -> None:
+    from fedleaf_client.diagnosis.wording import sentence
+
     for diagnosis in diagnoses:
-        doubt = "" if diagnosis.sure else ", not sure"
-        print(f"{diagnosis.photo}: {diagnosis.label} ({percent(diagnosis.probabilities[diagnosis.label])}{doubt})")
+        print(f"{diagnosis.photo}: {sentence(diagnosis)}")
 
 
 def write_json(diagnoses: Sequence["Diagnosis"]) -> None:
     print(json.dumps([dataclasses.asdict(diagnosis) for diagnosis in diagnoses], indent=1))
-
-
-def write_csv(diagnoses: Sequence["Diagnosis"], labels: Sequence[str]) -> None:
-    rows = ([d.photo, d.label, str(d.sure).lower(), *(f"{d.probabilities[c]:.6f}" for c in labels)] for d in diagnoses)
-    sys.stdout.write(csv_text([["photo", "label", "sure", *(f"p({label})" for label in labels)], *rows]))
-
-
-def csv_text(rows: Iterable[Sequence[str]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([sheets.guarded(cell) for cell in row] for row in rows)
-    return text.getvalue()
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

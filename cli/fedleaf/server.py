@@ -9,6 +9,7 @@ from fedleaf import output
 from fedleaf.shared import Json, RecipeName, Rounds, Seed, group, resumable, typed
 from fedleaf_common.class_list import read_class_list
 from fedleaf_common.progress import Progress
+from fedleaf_common.sheets import csv_text
 
 if TYPE_CHECKING:
     from fedleaf_server.deployment.folder import ServerFolder
@@ -57,7 +58,7 @@ def classes(
     server = _open(folder)
     if file:
         server.publish(read_class_list(file))
-    print(output.csv_text([["crop", "class"], *([c.crop or "", c.name] for c in server.class_list.classes)]), end="")
+    print(csv_text([["crop", "class"], *([c.crop or "", c.name] for c in server.class_list.classes)]), end="")
 
 
 @app.command()

@@ -4,18 +4,23 @@ from collections import Counter
 from pathlib import Path
 
 from fedleaf_client import verdict
-from fedleaf_client.diagnosis.metadata import Metadata, ModelClass
+from fedleaf_client.diagnosis import answers
+from fedleaf_client.diagnosis.metadata import Metadata, ModelClass, Tested
 from fedleaf_client.ensemble import Ensemble, choose_fusion
+from fedleaf_client.safeguards import Acquaintance
+from fedleaf_client.training.answer import Answer
 from fedleaf_client.training.export import Exporter
+from fedleaf_client.training.graph import graph_of
 from fedleaf_client.verdict import Contender
 from fedleaf_common import files
 from fedleaf_common.design import FROZEN
-from fedleaf_common.results import ClassInfo, Kind, LabOutcome, Source, Spend, Tuning
+from fedleaf_common.results import ClassInfo, Kind, LabOutcome, Safeguards, Source, Spend, Tuning
 
 MODEL_FILE = "model.onnx"
 OUTCOME_FILE = "outcome.json"
 HELD_OUT_FILE = "held-out.json"
-_CHECK_PHOTOS = 3
+_ANCHOR_TEMPERATURE = 0.55
+"""Label smoothing leaves name anchors too modest. This value suited the twelve labs best, on their spare photos."""
 
 
 class HeldOut(files.Stored):
@@ -39,38 +44,58 @@ def conclude(
     collection, plan = learner.collection, learner.workshop.plan
     fits = tuning.backbones == design.members and (design.fusion.rule == "auto" or tuning.trials[0].photos > 0)
     tuned = {trial.name: trial.fusion for trial in tuning.trials} if fits else {}
+    validation = {kind: ensemble.validation() for kind, ensemble in ensembles.items()}
     own = {
-        kind: choose_fusion(design.members, ensemble.validation(), design.fusion, learner)
-        for kind, ensemble in ensembles.items()
+        kind: choose_fusion(design.members, scores, design.fusion, learner)
+        for kind, scores in validation.items()
         if kind == "alone" or not tuned
     }
     fusions = {kind: own[kind].fusion if kind in own else tuned[tuning.chosen] for kind in ensembles}
-    right = {kind: Contender(fusions[kind], ensemble.validation()).right for kind, ensemble in ensembles.items()}
+    right = {kind: verdict.right(fusions[kind], scores) for kind, scores in validation.items()}
     choice = verdict.choose(right["federated"], right.get("alone"), gains_classes=federated.predictable != learner.own)
-    tested = {kind: Contender(fusions[kind], ensemble.test()) for kind, ensemble in ensembles.items()}
+    smoothed = any(design.recipe_of(name).training.label_smoothing for name in design.anchored)
+    usual = _ANCHOR_TEMPERATURE if smoothed and not plan.epsilon else 1
+    contenders = {
+        k: Contender.calibrated(fusions[k], e.predictable, validation[k], usual) for k, e in ensembles.items()
+    }
 
     chosen, labels = ensembles[choice.exported], [leaf_class.label for leaf_class in collection.classes]
+    graph, temperature = graph_of(chosen, fusions[choice.exported]), contenders[choice.exported].temperature
+    acquaintance, sure_from = Acquaintance(chosen, graph), answers.sure_from(len(chosen.predictable))
+    scores = {kind: ensemble.test() for kind, ensemble in ensembles.items()}
+    answered = {kind: contender.probabilities(scores[kind]) for kind, contender in contenders.items()}
+    given = answered[choice.exported]
+    sure = answers.is_sure(given, acquaintance.strangeness(collection.on("test"), given.argmax(-1)), sure_from)
+    test = verdict.test_result(answered, {choice.exported: sure}, scores["federated"], tuned, labels)
+
     classes = [
         ModelClass(label=leaf_class.label, folders=leaf_class.folders, source=_source(i, chosen))
         for i, leaf_class in enumerate(collection.classes)
     ]
+    crops, figures = sorted({leaf_class.crop for leaf_class in collection.classes}), getattr(test, choice.exported)
     metadata = Metadata(
         classes=tuple(classes[i] for i in chosen.predictable),
         untrained=tuple(model_class for model_class in classes if model_class.source == "untrained"),
         size=(learner.common_wing or learner.own_wing).viewer.preparation.size,
+        sure_from=sure_from,
         kind=choice.exported,
         backbones=tuple(design.backbones),
         fusion=fusions[choice.exported],
         generated=generated,
+        crops=tuple(crops),
+        safeguards=Safeguards(
+            temperature=temperature, calibration_photos=choice.validation_photos, familiar_photos=acquaintance.photos
+        ),
+        tested=figures and Tested(**figures.model_dump(include=set(Tested.model_fields))),
     )
-    check = collection.on("train")[:_CHECK_PHOTOS]
-    gap = exporter.export(home / MODEL_FILE, chosen, metadata, check) if exporter else 0
+    answer = Answer(graph.members, temperature, acquaintance.known, acquaintance.limits)
+    gap = exporter.export(home / MODEL_FILE, chosen, graph, answer, metadata) if exporter else 0
     digests = (photo.digest for photo in learner.validation)
     files.save(home / HELD_OUT_FILE, HeldOut(right=dict(zip(digests, right[choice.exported].tolist(), strict=False))))
 
     counts = Counter((photo.label, photo.side) for photo in collection.photos)
     outcome = LabOutcome(
-        crops=sorted({leaf_class.crop for leaf_class in collection.classes}),
+        crops=crops,
         classes={
             c.label: ClassInfo(
                 source=c.source, train=counts[i, "train"], validation=counts[i, "validation"], test=counts[i, "test"]
@@ -80,7 +105,7 @@ def conclude(
         notes=collection.remarks,
         near_misses=list(collection.name_notes),
         choice=choice,
-        test=verdict.test_result(tested["federated"], tested.get("alone"), tuned, labels),
+        test=test,
         curves={kind: dict(sorted(ensemble.track.log.curve.items())) for kind, ensemble in ensembles.items()},
         trained_on_validation=not learner.holds_out(plan.rounds),
         onnx_max_difference=gap,
@@ -89,6 +114,7 @@ def conclude(
         own_fusion=federated.own_fusion.name if federated.own_fusion else None,
         fusion=own["federated"].name if "federated" in own else None,
         privacy=privacy,
+        safeguards=metadata.safeguards,
     )
     files.save(home / OUTCOME_FILE, outcome)
 

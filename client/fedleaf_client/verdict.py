@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedleaf_client.ensemble import Scores
-from fedleaf_common import comparison
+from fedleaf_common import calibration, comparison
 from fedleaf_common.arrays import Flags, Floats
 from fedleaf_common.evaluation import evaluate
 from fedleaf_common.fusion import Fusion, fuse
@@ -13,17 +15,28 @@ from fedleaf_common.results import Choice, Difference, Kind, Reason, TestResult
 
 @dataclass(frozen=True)
 class Contender:
+    """A way to answer from the members' scores. `columns` are the classes that it can answer."""
+
     fusion: Fusion
-    scores: Scores
+    columns: list[int]
+    temperature: float
 
-    @property
-    def probabilities(self) -> Floats:
-        return fuse(self.fusion, self.scores.probabilities)
+    @classmethod
+    def calibrated(cls, fusion: Fusion, columns: list[int], validation: Scores, usual: float) -> "Contender":
+        known = np.isin(validation.truth, columns)
+        members, truth = validation.probabilities[:, known][..., columns], validation.truth[known]
+        return cls(
+            fusion, columns, calibration.fit_temperature(fusion, members, np.searchsorted(columns, truth), usual)
+        )
 
-    @property
-    def right(self) -> Flags:
-        right: Flags = self.probabilities.argmax(-1) == self.scores.truth
-        return right
+    def probabilities(self, scores: Scores) -> Floats:
+        members, result = scores.probabilities[..., self.columns], np.zeros(scores.probabilities.shape[1:])
+        result[:, self.columns] = calibration.calibrated(self.fusion, members, self.temperature)
+        return result
+
+
+def right(fusion: Fusion, scores: Scores) -> Flags:
+    return np.asarray(fuse(fusion, scores.probabilities).argmax(-1) == scores.truth)
 
 
 def choose(federated: Flags, alone: Flags | None, *, gains_classes: bool) -> Choice:
@@ -48,20 +61,26 @@ def choose(federated: Flags, alone: Flags | None, *, gains_classes: bool) -> Cho
 
 
 def test_result(
-    federated: Contender, alone: Contender | None, fusions: Mapping[str, Fusion], labels: Sequence[str]
+    answers: Mapping[Kind, Floats],
+    sure: Mapping[Kind, Flags],
+    federated: Scores,
+    fusions: Mapping[str, Fusion],
+    labels: Sequence[str],
 ) -> TestResult:
     """The other `fusions` are scored for the report alone: by now every choice has been made."""
-    truth = federated.scores.truth
+    truth = federated.truth
     if not len(truth):
         return TestResult()
-    together = evaluate(federated.probabilities, truth, labels)
-    by_rule = {name: float(Contender(fusion, federated.scores).right.mean()) for name, fusion in fusions.items()}
-    if alone is None:
-        return TestResult(federated=together, fusions=by_rule)
-    apart = evaluate(alone.probabilities, truth, labels)
+    tests = {kind: evaluate(probabilities, truth, labels, sure.get(kind)) for kind, probabilities in answers.items()}
+    by_rule = {name: float(right(fusion, federated).mean()) for name, fusion in fusions.items()}
+    if "alone" not in tests:
+        return TestResult(federated=tests["federated"], fusions=by_rule)
+    together, apart = tests["federated"], tests["alone"]
     difference = Difference(
         accuracy=together.accuracy - apart.accuracy,
-        interval=comparison.difference_interval(federated.right, alone.right),
+        interval=comparison.difference_interval(
+            *(answers[kind].argmax(-1) == truth for kind in ("federated", "alone"))
+        ),
         macro_f1=together.macro_f1 - apart.macro_f1,
     )
     return TestResult(federated=together, alone=apart, difference=difference, fusions=by_rule)

@@ -5,24 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.metrics import auc, roc_curve
 
-from fedleaf_common import comparison, metrics
+from fedleaf_common import calibration, comparison, metrics
 from fedleaf_common.arrays import Flags, Floats, Integers
 from fedleaf_common.results import ClassFigures, Evaluation, Roc
 
 _ROC_POINTS = 101
 
 
-def evaluate(probabilities: Floats, truth: Integers, labels: Sequence[str]) -> Evaluation:
+def evaluate(probabilities: Floats, truth: Integers, labels: Sequence[str], sure: Flags | None = None) -> Evaluation:
     """`probabilities` is shaped (photos, classes), with at least one photo."""
     predicted = probabilities.argmax(1)
     confusion = metrics.confusion_matrix(truth, predicted, len(labels))
     rates = metrics.rates(metrics.one_vs_rest(confusion))
+    right = predicted == truth
     return Evaluation(
         photos=len(truth),
-        accuracy=float((predicted == truth).mean()),
-        accuracy_interval=comparison.accuracy_interval(predicted == truth),
+        accuracy=float(right.mean()),
+        accuracy_interval=comparison.accuracy_interval(right),
         macro_f1=metrics.macro_f1(confusion),
         confusion=confusion.tolist(),
+        calibration_error=calibration.calibration_error(probabilities.max(1), right),
+        sure_share=None if sure is None else float(sure.mean()),
+        sure_accuracy=float(right[sure].mean()) if sure is not None and sure.any() else None,
         per_class={
             label: ClassFigures(
                 photos=int(confusion[i].sum()),

@@ -42,7 +42,10 @@ class ClassFigures(Record):
 
 
 class Evaluation(Record):
-    """A model on labelled photos. The rows and columns of `confusion` follow the order of `per_class`."""
+    """A model on labelled photos. The rows and columns of `confusion` follow the order of `per_class`.
+
+    `sure_share` of the photos were not declined, and `sure_accuracy` of those are right. All else covers every photo.
+    """
 
     photos: int
     accuracy: float
@@ -50,6 +53,17 @@ class Evaluation(Record):
     macro_f1: float
     per_class: dict[str, ClassFigures]
     confusion: list[list[int]]
+    calibration_error: float | None = None
+    sure_share: float | None = None
+    sure_accuracy: float | None = None
+
+
+class Safeguards(Record):
+    """A model's temperature, and the photos behind it and its strangeness. With none, all pictures are strange."""
+
+    temperature: float
+    calibration_photos: int
+    familiar_photos: int
 
 
 class Difference(Record):
@@ -123,6 +137,11 @@ class LabOutcome(Stored):
     own_fusion: str | None = None
     fusion: str | None = None
     privacy: Spend | None = None
+    safeguards: Safeguards | None = None
+
+    @property
+    def exported_test(self) -> Evaluation | None:
+        return self.test.federated if self.choice.exported == "federated" else self.test.alone
 
 
 class Traffic(Record):

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fedleaf_common.errors import FedleafError
@@ -39,6 +40,14 @@ def require_text(cell: str, path: Path, line: int) -> str:
     if "\n" in cell:
         raise FedleafError(f"{path}, line {line}: a name runs over several lines. Look for a quote that is not closed.")
     return cell
+
+
+def csv_text(rows: Iterable[Sequence[str]]) -> str:
+    lines = []
+    for row in rows:  # Row by row: the writer quotes a carriage return only if its own lines end in one.
+        csv.writer(line := io.StringIO()).writerow(map(guarded, row))
+        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines)
 
 
 def guarded(cell: str) -> str:

@@ -21,9 +21,9 @@ from fedleaf_common import files
 from fedleaf_common.results import Results
 from fedleaf_simulations.measuring import measure
 
-_CROPS = {"groundnut": "groundnut/*", "coffee": "coffee/*", "beans": "beans/*", "tomato": "plantvillage/Tomato___*"}
+CROPS = {"groundnut": "groundnut/*", "coffee": "coffee/*", "beans": "beans/*", "tomato": "plantvillage/Tomato___*"}
 _OTHER_CROPS = {crop.lower(): f"plantvillage/{crop}___*" for crop in ("Apple", "Corn", "Pepper_bell", "Potato")}
-_RECIPE_CROPS = {"groundnut": _CROPS["groundnut"], "tomato": "plantvillage/Tomato___[BELh]*"}
+_RECIPE_CROPS = {"groundnut": CROPS["groundnut"], "tomato": "plantvillage/Tomato___[BELh]*"}
 _WIDE = """
 import numpy, runpy
 from fedleaf_common import updates
@@ -31,7 +31,7 @@ updates.INTEGER, updates.TOP, updates.OFFSET = numpy.int32, 2**22, numpy.float32
 runpy.run_module("fedleaf")
 """
 _TRAIN = 20
-_TEST, _DEVELOPMENT = slice(60, 100), slice(100, 130)
+TEST, DEVELOPMENT = slice(60, 100), slice(100, 130)
 
 
 class Scenario(StrEnum):
@@ -54,7 +54,7 @@ class _Holding(NamedTuple):
     test: Sequence[Path]
 
 
-def _classes(leaves: Path, pattern: str) -> Iterator[tuple[str, list[Path]]]:
+def classes_of(leaves: Path, pattern: str) -> Iterator[tuple[str, list[Path]]]:
     folders = sorted(leaves.glob(pattern))
     if not folders:
         raise typer.BadParameter(f"{leaves} has no {pattern}; docs/benchmarks.md gives its layout.")
@@ -68,7 +68,7 @@ def _equal_labs(
     leaves: Path, scored: slice, crops: Mapping[str, str], labs: int, lacks: Callable[[int, int], bool]
 ) -> Iterator[_Holding]:
     for crop, pattern in crops.items():
-        for index, (label, photos) in enumerate(_classes(leaves, pattern)):
+        for index, (label, photos) in enumerate(classes_of(leaves, pattern)):
             for lab in range(labs):
                 train = [] if lacks(lab, index) else photos[lab * _TRAIN :][:_TRAIN]
                 yield _Holding(f"{crop}-{lab + 1}", crop, label, train, photos[scored])
@@ -77,11 +77,11 @@ def _equal_labs(
 def _unequal_labs(leaves: Path, scored: slice, *, overlap: bool) -> Iterator[_Holding]:
     """A groundnut lab of 35 photos beside one of 1,750, which has groundnut photos too or none."""
     others = []
-    for label, photos in _classes(leaves, _CROPS["groundnut"]):
+    for label, photos in classes_of(leaves, CROPS["groundnut"]):
         yield _Holding("small", "groundnut", label, photos[:7], photos[scored])
         if overlap:
             others.append(_Holding("large", None, f"groundnut___{label}", photos[7:60] + photos[130:], []))
-    plantvillage = list(_classes(leaves, "plantvillage/*"))
+    plantvillage = list(classes_of(leaves, "plantvillage/*"))
     each, extra = divmod(1750 - sum(len(holding.train) for holding in others), len(plantvillage))
     for index, (label, photos) in enumerate(plantvillage):
         others.append(_Holding("large", None, label, photos[: each + (index < extra)], photos[-10:]))
@@ -91,16 +91,16 @@ def _unequal_labs(leaves: Path, scored: slice, *, overlap: bool) -> Iterator[_Ho
 def _holdings(scenario: Scenario, leaves: Path, scored: slice) -> Iterator[_Holding]:
     match scenario:
         case Scenario.TWELVE:
-            return _equal_labs(leaves, scored, _CROPS, 3, lambda lab, index: False)
+            return _equal_labs(leaves, scored, CROPS, 3, lambda lab, index: False)
         case Scenario.OTHER_CROPS:
             return _equal_labs(leaves, scored, _OTHER_CROPS, 3, lambda lab, index: False)
         case Scenario.LACKING:
-            return _equal_labs(leaves, scored, _CROPS, 3, lambda lab, index: index % 3 == lab)
+            return _equal_labs(leaves, scored, CROPS, 3, lambda lab, index: index % 3 == lab)
         case Scenario.NEVER_MEET:
-            return _equal_labs(leaves, scored, _CROPS, 3, lambda lab, index: index == min(lab, 1))
+            return _equal_labs(leaves, scored, CROPS, 3, lambda lab, index: index == min(lab, 1))
         case Scenario.TWO | Scenario.THREE:
             labs = 2 if scenario is Scenario.TWO else 3
-            return _equal_labs(leaves, scored, {"groundnut": _CROPS["groundnut"]}, labs, lambda lab, index: False)
+            return _equal_labs(leaves, scored, {"groundnut": CROPS["groundnut"]}, labs, lambda lab, index: False)
         case Scenario.RECIPES:
             return _equal_labs(leaves, scored, _RECIPE_CROPS, 2, lambda lab, index: False)
         case Scenario.UNEQUAL | Scenario.UNEQUAL_APART:
@@ -109,7 +109,7 @@ def _holdings(scenario: Scenario, leaves: Path, scored: slice) -> Iterator[_Hold
 
 def lay_out(scenario: Scenario, leaves: Path, root: Path, *, development: bool = False) -> list[Path]:
     """Copy a scenario's photos into a folder for each lab."""
-    for holding in _holdings(scenario, leaves, _DEVELOPMENT if development else _TEST):
+    for holding in _holdings(scenario, leaves, DEVELOPMENT if development else TEST):
         for side, photos in (("train", holding.train), ("test", holding.test)):
             folder = root / holding.lab / side / holding.label
             folder.mkdir(parents=True)
@@ -131,6 +131,10 @@ def _summary(results: Results) -> dict[str, object]:
             "federated": [lab.test.federated.accuracy for lab in labs if lab.test.federated],
             "alone": [lab.test.alone.accuracy for lab in labs if lab.test.alone],
             "macro_f1": [lab.test.federated.macro_f1 for lab in labs if lab.test.federated],
+            **{
+                figure: [value for lab in labs if (value := getattr(lab.exported_test, figure, None)) is not None]
+                for figure in ("calibration_error", "sure_share", "sure_accuracy")
+            },
             "lacking_recall": [
                 lab.test.federated.per_class[label].recall
                 for lab in labs

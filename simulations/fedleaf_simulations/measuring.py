@@ -22,4 +22,4 @@ def measure(arguments: Sequence[object], out: IO[str] = sys.stderr) -> Cost:
     if status:
         sys.exit(os.waitstatus_to_exitcode(status))
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    return Cost(round(time.monotonic() - started, 1), round(usage.ru_utime + usage.ru_stime, 1), round(peak, 2))
+    return Cost(round(time.monotonic() - started, 2), round(usage.ru_utime + usage.ru_stime, 1), round(peak, 2))

@@ -10,7 +10,7 @@ import random
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import Annotated
@@ -112,9 +112,15 @@ def training(leaves: Path, out: Path, options: Annotated[list[str] | None, typer
 
 
 def _generate(leaves: Path, folder: Path, count: int, first: int = 0, classes: int = _CLASSES) -> Path:
+    """In a process of its own: Linux counts this one's peak memory in that of every command that it starts."""
+    if not folder.exists():
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(_write, leaves, folder, count, first, classes).result()
+    return folder
+
+
+def _write(leaves: Path, folder: Path, count: int, first: int, classes: int) -> None:
     """Each picture blends crops of two real photos. Every tenth is a turned, smaller copy of the one before it."""
-    if folder.exists():
-        return folder
     sources = [Image.open(path).resize((384, 384)) for path in sorted(leaves.rglob("*.jpg"))[::2]]
     for label in range(classes):
         (folder / f"class {label}").mkdir(parents=True)
@@ -127,7 +133,6 @@ def _generate(leaves: Path, folder: Path, count: int, first: int = 0, classes: i
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(write, range(count)))
-    return folder
 
 
 def _blend(sources: Sequence[Image.Image], seed: int) -> Image.Image:

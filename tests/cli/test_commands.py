@@ -1,8 +1,4 @@
-import csv
-import io
-import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -10,40 +6,6 @@ import pytest
 
 from fedleaf_simulations import demo, sites
 from support import CLASSES, cli, make_lab
-
-
-@pytest.fixture
-def model(federation):
-    return federation.out / "labs" / "west" / "model.onnx"
-
-
-def test_predict_json(fedleaf, federation, model):
-    error, out = fedleaf("predict", model, federation.root / "west" / "test" / "Healthy Leaf", "--json")
-    rows = json.loads(out)
-    assert not error
-    assert [list(row) for row in rows] == [["photo", "label", "probabilities", "sure"]] * 4
-    assert sorted(rows[0]["probabilities"]) == sorted(CLASSES)
-    assert sum(rows[0]["probabilities"].values()) == pytest.approx(1, abs=1e-5)
-    assert [row["label"] for row in rows].count("Healthy Leaf") >= 3
-
-
-def test_predict_csv_keeps_names_as_text_and_goes_on_past_a_bad_file(fedleaf, federation, model, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(federation.root / "west" / "train" / "=white mildew" / "generated-01.jpg", "=1+1,a.jpg")
-    (tmp_path / "0-empty.jpg").touch()
-    error, out = fedleaf("predict", model, ".", "--csv")
-    assert "0-empty.jpg" in error
-    assert [row[:2] for row in csv.reader(io.StringIO(out))] == [["photo", "label"], ["'=1+1,a.jpg", "'=white mildew"]]
-
-
-def test_evaluate_matches_classes_by_name(fedleaf, federation, model, tmp_path):
-    shutil.copytree(federation.root / "west" / "test" / "golden-mosaic", tmp_path / "Golden Mosaic")
-    result = json.loads(fedleaf("evaluate", model, tmp_path, "--json")[1])
-    reported = federation.results.labs["west"].test.federated.per_class["golden-mosaic"].recall
-    assert result["accuracy"] == result["per_class"]["golden-mosaic"]["recall"] == reported
-    assert "golden-mosaic" in fedleaf("evaluate", model, tmp_path)[1]
-    (tmp_path / "Golden Mosaic").rename(tmp_path / "stem rot")
-    assert "does not name one of the model's classes" in fedleaf("evaluate", model, tmp_path)[0]
 
 
 def test_diagnosis_imports_neither_torch_nor_flower(federation, model):

@@ -8,13 +8,18 @@ from fedleaf_client.diagnosis.metadata import Metadata, ModelClass
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble import Ensemble
 from fedleaf_client.photos.collection import read_collection
+from fedleaf_client.safeguards import Acquaintance
 from fedleaf_client.track import Track
 from fedleaf_client.training import export
+from fedleaf_client.training.answer import Answer
+from fedleaf_client.training.graph import graph_of
 from fedleaf_client.training.learner import Learner
+from fedleaf_common.calibration import calibrated
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.fusion import Fusion, fuse
 from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import load_recipe
+from fedleaf_common.results import Safeguards
 from support import CLASSES, MOBILENET, RESNET, make_lab, small_recipe
 
 
@@ -28,7 +33,9 @@ def exporting(tmp_path_factory):
     ensemble = Ensemble(learner, Track(learner, root / "track"), root / "heads")
     ensemble.track.offsets = offsets
 
-    def write(path, fusion):
+    def write(path, fusion, temperature=0.7):
+        graph = graph_of(ensemble, fusion)
+        acquaintance = Acquaintance(ensemble, graph)
         metadata = Metadata(
             classes=[ModelClass(label=c.label, folders=c.folders, source="own_photos") for c in lab.classes],
             untrained=[],
@@ -37,8 +44,11 @@ def exporting(tmp_path_factory):
             backbones=list(offsets),
             fusion=fusion,
             generated=True,
+            safeguards=Safeguards(temperature=temperature, calibration_photos=0, familiar_photos=acquaintance.photos),
         )
-        exporter.export(path, ensemble, metadata, lab.on("train")[:3])
+        answer = Answer(graph.members, temperature, acquaintance.known, acquaintance.limits)
+        exporter.export(path, ensemble, graph, answer, metadata)
+        return acquaintance
 
     return write, lab.on("test"), softmax(learner.logits(offsets, {}, lab.on("test"), exact=True), axis=-1)
 
@@ -50,10 +60,12 @@ def exporting(tmp_path_factory):
 def test_each_rule_exports_to_what_the_lab_scored(exporting, tmp_path, rule, weights):
     write, photos, members = exporting
     fusion = Fusion(rule=rule, weights=weights, means=(0.9, 0.7), deviations=(0.05, 0.08))
-    write(tmp_path / "model.onnx", fusion)
+    acquaintance = write(tmp_path / "model.onnx", fusion)
     onnx.checker.check_model(tmp_path / "model.onnx")
     model = Model(tmp_path / "model.onnx")
-    np.testing.assert_allclose([model.probabilities(photo.path) for photo in photos], fuse(fusion, members), atol=1e-4)
+    readings, answers = [model.read(photo.path) for photo in photos], fuse(fusion, members).argmax(-1)
+    np.testing.assert_allclose([r.probabilities for r in readings], calibrated(fusion, members, 0.7), atol=1e-4)
+    np.testing.assert_allclose([r.strangeness for r in readings], acquaintance.strangeness(photos, answers), rtol=1e-3)
 
 
 def test_a_model_that_disagrees_with_pytorch_is_not_kept(exporting, tmp_path, monkeypatch):

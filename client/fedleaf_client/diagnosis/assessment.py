@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedleaf_client.diagnosis.answers import is_sure
 from fedleaf_client.diagnosis.metadata import ModelClass
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.photos import layout
@@ -41,13 +42,16 @@ def assess(model: Model, path: Path, progress: Progress) -> Evaluation:
         scored = unseen
     if not scored:
         raise FedleafError(f"{path} has no class folder with photos that can be scored. {layout.advice(filing)}")
-    rows = []
+    rows, strangeness = [], []
     with progress.bar("Scoring", len(scored)) as advance:
         for photo in scored:
-            rows.append(model.probabilities(photo.path))
+            reading = model.read(photo.path)
+            rows.append(reading.probabilities)
+            strangeness.append(reading.strangeness)
             advance()
     never_predicted, truth = ((0, 0), (0, len(model.metadata.untrained))), np.array([p.label for p in scored])
-    return evaluate(np.pad(rows, never_predicted), truth, [model_class.label for model_class in classes])
+    sure = is_sure(np.array(rows), np.array(strangeness), model.metadata.sure_from)
+    return evaluate(np.pad(rows, never_predicted), truth, [model_class.label for model_class in classes], sure)
 
 
 def _matches(name: str, classes: Sequence[ModelClass]) -> list[int]:

@@ -2,13 +2,15 @@
 
 from fedleaf_common.files import Record, Stored
 from fedleaf_common.fusion import Fusion
-from fedleaf_common.results import Kind, Source
+from fedleaf_common.results import Kind, Safeguards, Source
 from fedleaf_common.stages import Preparation
 
 KEY = "fedleaf"
 INPUT = "photos"
 PREPARED_INPUT = "prepared"
 OUTPUT = "probabilities"
+OUTPUTS = (OUTPUT, "strangeness", "heat")
+HEAT_SIDE = 7
 
 
 class ModelClass(Record):
@@ -19,11 +21,25 @@ class ModelClass(Record):
     source: Source
 
 
+class Tested(Record):
+    photos: int
+    accuracy: float
+    accuracy_interval: tuple[float, float]
+
+
+class Checksum(Record):
+    """Of the file's first `length` bytes, which are all but its metadata."""
+
+    length: int
+    crc32: int
+
+
 class Metadata(Stored):
     """`classes` are the output's columns; `untrained` were wanted but no lab trained them, so they have none.
 
     The input is the upright RGB photo squeezed to `size` by `size` pixels, as uint8 (photos, size, size, 3).
     A model with a `preparation` takes the photo after that as its input "prepared", instead or as well.
+    A model of format 1 has no `safeguards`, and its one output is not calibrated.
     """
 
     format: int = 2
@@ -36,3 +52,8 @@ class Metadata(Stored):
     fusion: Fusion
     generated: bool
     preparation: Preparation | None = None
+    crops: tuple[str, ...] = ()
+    safeguards: Safeguards | None = None
+    tested: Tested | None = None
+    checksum: Checksum | None = None
+    int8: bool = False

@@ -1,80 +1,93 @@
 """An exported model on onnxruntime."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import onnxruntime
+from PIL import Image
 
-from fedleaf_client.diagnosis.metadata import INPUT, KEY, OUTPUT, Metadata
+from fedleaf_client.diagnosis import answers, model_file
+from fedleaf_client.diagnosis.answers import Diagnosis, Doubt
+from fedleaf_client.diagnosis.metadata import INPUT, PREPARED_INPUT
 from fedleaf_client.photos import folders
-from fedleaf_client.photos.decode import UnreadablePhotoError, decode, to_input
-from fedleaf_common import files
-from fedleaf_common.arrays import Floats, Pixels
+from fedleaf_client.photos.decode import decode, to_input
+from fedleaf_client.pictures import overlays
+from fedleaf_client.pictures.preparation import framed, prepare
+from fedleaf_client.pictures.segmentation import segment
+from fedleaf_common.arrays import Floats
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.progress import Progress
 
 
-@dataclass(frozen=True)
-class Diagnosis:
-    """`sure` means that the top probability reaches the model's threshold. It does not mean the photo shows a leaf."""
+class Reading(NamedTuple):
+    """The graph's outputs for one photo. `heat` covers the `picture`, and a model of format 1 gives none."""
 
-    photo: str
-    label: str
-    probabilities: dict[str, float]
-    sure: bool
+    picture: Image.Image
+    probabilities: Floats
+    strangeness: float
+    heat: Floats | None
 
 
 class Model:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        path = Path(path)
-        if not path.is_file():
-            raise FedleafError(f"There is no model file at {path}. A run leaves one at RUN/labs/<lab>/model.onnx.")
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        try:
-            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-            text = self._session.get_modelmeta().custom_metadata_map[KEY]
-        except Exception as error:  # onnxruntime's errors share no narrower base class
-            raise FedleafError(
-                f"{path} is damaged or is no fedleaf model. Copy model.onnx from the run again."
-            ) from error
-        self.metadata = files.parse(Metadata, text, path)
+        self.path = Path(path)
+        self._session, self.metadata = model_file.open_model(self.path)
+        self._inputs = {port.name for port in self._session.get_inputs()}
         self.labels = [model_class.label for model_class in self.metadata.classes]
+        self.unverified = [known.label for known in self.metadata.classes if known.source == "other_labs"]
 
     def predict(self, photo: str | os.PathLike[str]) -> Diagnosis:
         """Diagnose one photo file. Raises FedleafError if it cannot be read."""
-        row = self.probabilities(Path(photo))
-        return Diagnosis(
-            photo=folders.printable(os.fspath(photo)),
-            label=self.labels[row.argmax()],
-            probabilities=dict(zip(self.labels, row.tolist(), strict=True)),
-            sure=bool(row.max() >= self.metadata.sure_from),
-        )
+        return self.diagnosis(folders.printable(os.fspath(photo)), self.read(Path(photo)))
 
-    def predict_all(self, paths: Iterable[Path], progress: Progress) -> tuple[list[Diagnosis], list[FedleafError]]:
-        """Diagnose photos and folders of photos. A file that cannot be read costs only its own answer."""
-        photos, diagnoses = folders.expand(paths), []
-        unread: list[FedleafError] = []
-        with progress.bar("Diagnosing", len(photos)) as advance:
-            for photo in photos:
-                try:
-                    diagnoses.append(self.predict(photo))
-                except UnreadablePhotoError as error:
-                    unread.append(error)
-                advance()
-        return diagnoses, unread
+    def predict_plant(self, photos: Iterable[str | os.PathLike[str]]) -> Diagnosis:
+        """One diagnosis from several photos of one plant."""
+        diagnoses = [self.predict(photo) for photo in photos]
+        return self.combine(", ".join(diagnosis.photo for diagnosis in diagnoses), diagnoses)
+
+    def heat_map(self, photo: str | os.PathLike[str]) -> Image.Image:
+        """The photo, coloured where it speaks for the answer."""
+        return self.overlay(self.read(Path(photo)))
 
     def probabilities(self, photo: Path) -> Floats:
-        inputs = {port.name: self._pixels(photo, port.name)[None] for port in self._session.get_inputs()}
-        return np.asarray(self._session.run([OUTPUT], inputs)[0][0])
+        return self.read(photo).probabilities
 
-    def _pixels(self, photo: Path, name: str) -> Pixels:
-        size, preparation = self.metadata.size, self.metadata.preparation
-        if name == INPUT or preparation is None:
-            return to_input(decode(photo, size), size)
-        from fedleaf_client.pictures.preparation import prepare  # OpenCV and SciPy, which other models do without.
+    def read(self, photo: Path, content: bytes | None = None) -> Reading:
+        """Always one photo at a time, so that no score depends on which others came with it."""
+        size, preparation, inputs = self.metadata.size, self.metadata.preparation, {}
+        if preparation and PREPARED_INPUT in self._inputs:
+            picture = decode(photo, preparation.size, content)
+            inputs[PREPARED_INPUT], picture = prepare(picture, preparation)[None], framed(picture, preparation)
+        if INPUT in self._inputs:
+            picture = decode(photo, size, content)
+            inputs[INPUT] = to_input(picture, size)[None]
+        probabilities, *more = (output[0] for output in self._session.run(None, inputs))
+        if not np.isfinite(probabilities).all():
+            raise model_file.damaged(self.path)
+        return Reading(picture, probabilities, float(more[0]) if more else 0, more[1] if more else None)
 
-        return prepare(decode(photo, preparation.size), preparation)
+    def diagnosis(self, photo: str, reading: Reading) -> Diagnosis:
+        label, familiar = self.labels[reading.probabilities.argmax()], reading.strangeness <= 1
+        sure = bool(answers.is_sure(reading.probabilities, np.array(reading.strangeness), self.metadata.sure_from))
+        doubt: Doubt | None = None if sure else "unclear" if familiar else "unfamiliar"
+        return Diagnosis(
+            photo=photo,
+            label=label,
+            probabilities=dict(zip(self.labels, reading.probabilities.tolist(), strict=True)),
+            sure=sure,
+            doubt=doubt,
+            unverified=label in self.unverified,
+            affected=segment(np.asarray(reading.picture)).affected if familiar else None,
+        )
+
+    def combine(self, plant: str, diagnoses: Sequence[Diagnosis]) -> Diagnosis:
+        return answers.combine(plant, diagnoses, self.metadata.sure_from, self.unverified)
+
+    def overlay(self, reading: Reading) -> Image.Image:
+        self.require_heat()
+        return overlays.heat_overlay(reading.picture, np.asarray(reading.heat))
+
+    def require_heat(self) -> None:
+        if not self.metadata.safeguards:
+            raise FedleafError(f"{self.path} is from fedleaf 0.1.0, and has no heat map. Train it again to get one.")

@@ -1,7 +1,5 @@
 """An inspection as one offline page, with contact sheets."""
 
-import base64
-import io
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,6 +8,7 @@ from fedleaf_client.inspection.findings import Inspection
 from fedleaf_client.photos import folders
 from fedleaf_client.photos.collection import lab_name
 from fedleaf_client.photos.survey import cache_folder
+from fedleaf_client.pictures.encoding import inline
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.reports.templates import fill
 
@@ -40,18 +39,11 @@ def render(inspection: Inspection) -> str:
         labels[path].append(label)
         samples[label] += [path][: len(samples[label]) < _PER_CLASS]
 
-    def thumbnail(path: str) -> str:
-        picture, data = photos[path].open(_THUMBNAIL), io.BytesIO()
-        picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
-        picture.info.clear()
-        picture.save(data, "JPEG", quality=75)
-        return f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"
-
     return fill(
         "inspection.html.jinja",
         found=inspection.findings,
         words=wording,
-        thumbnail=thumbnail,
+        thumbnail=lambda path: inline(photos[path].open(_THUMBNAIL), _THUMBNAIL),
         samples=samples,
         labels=labels,
     )

@@ -2,7 +2,6 @@
 
 import cv2
 import numpy as np
-import scipy.ndimage
 
 from fedleaf_common.arrays import Flags, Floats, Pixels
 
@@ -65,6 +64,6 @@ def above_local_threshold(grey: Floats, window: int, deviations: float) -> Flags
 
 
 def _local_moments(image: Floats, window: int) -> tuple[Floats, Floats]:
-    size, values = (window, window, 1)[: image.ndim], image.astype(float)
-    mean, square = (scipy.ndimage.uniform_filter(power, size, mode="mirror") for power in (values, values**2))
+    values = np.ascontiguousarray(image, float)
+    mean, square = (np.asarray(cv2.blur(power, (window, window)), float) for power in (values, values**2))
     return mean.astype(np.float32), np.maximum(square - mean**2, 0).astype(np.float32)

@@ -1,16 +1,19 @@
 """A recipe's preprocessing, the same in training, in the preview and in diagnosis."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
-from fedleaf_client.photos.collection import Photo
 from fedleaf_client.photos.decode import to_input
 from fedleaf_client.pictures import clustering, filters, segmentation
 from fedleaf_common import optimisers, stages
 from fedleaf_common.arrays import Floats, Pixels
 from fedleaf_common.stages import Clustering, LeafCrop, Preparation, Segment, Stage
+
+if TYPE_CHECKING:
+    from fedleaf_client.photos.collection import Photo
 
 _TUNING_PHOTOS = 8
 _TUNING_SIDE = 64
@@ -29,13 +32,13 @@ def after_each_stage(picture: Image.Image, preparation: Preparation) -> Iterator
     yield "photo", image
     for stage in preparation.stages:
         if isinstance(stage, LeafCrop):
-            image = filters.to_floats(to_input(_cropped(picture, stage.margin), preparation.size))
+            image = filters.to_floats(to_input(framed(picture, preparation), preparation.size))
         else:
             image = _apply(stage, image)
         yield stage.stage, image
 
 
-def tuned_on(preparation: Preparation, photos: Sequence[Photo], seed: int) -> Preparation:
+def tuned_on(preparation: Preparation, photos: Sequence["Photo"], seed: int) -> Preparation:
     """With the settings that IRV-WSA finds on a few of these photos, for each segmentation that asks for it."""
     steps = list(preparation.stages)
     for index, stage in enumerate(steps):
@@ -62,9 +65,10 @@ def _search(samples: Sequence[Floats], stage: Segment, seed: int) -> Clustering:
     return settings(optimisers.minimise(cost, "irv-wsa", start, stage.tune, seed)[0])
 
 
-def _cropped(picture: Image.Image, margin: float) -> Image.Image:
-    leaf = segmentation.find_leaf(np.asarray(picture))
-    if leaf is None:
+def framed(picture: Image.Image, preparation: Preparation) -> Image.Image:
+    """The part of a photo that a preparation keeps."""
+    margin = next((stage.margin for stage in preparation.stages if isinstance(stage, LeafCrop)), None)
+    if margin is None or (leaf := segmentation.find_leaf(np.asarray(picture))) is None:
         return picture
     (top, left), (bottom, right) = np.argwhere(leaf).min(0), np.argwhere(leaf).max(0) + 1
     wide, tall = round(margin * (right - left)), round(margin * (bottom - top))

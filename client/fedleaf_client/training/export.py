@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,18 +9,20 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from fedleaf_client.diagnosis.metadata import INPUT, KEY, OUTPUT, PREPARED_INPUT, Metadata
+from fedleaf_client.diagnosis import model_file
+from fedleaf_client.diagnosis.metadata import OUTPUTS, PREPARED_INPUT, Metadata
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble import Ensemble
-from fedleaf_client.photos.collection import Photo
-from fedleaf_client.training.graph import graph_of
+from fedleaf_client.training import pooling
+from fedleaf_client.training.answer import Answer
+from fedleaf_client.training.graph import Graph
 from fedleaf_client.training.views import PLAIN
 from fedleaf_common import files
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.messages import array_digest
 
 _TOLERANCE = 1e-3
-_EMBEDDINGS = "embeddings"
+_CHECK_PHOTOS = 3
 _OPSET = 18
 
 
@@ -31,32 +32,31 @@ class Exporter:
     def __init__(self) -> None:
         self._traced: tuple[object, onnx.ModelProto] | None = None
 
-    def export(self, path: Path, ensemble: Ensemble, metadata: Metadata, check: Sequence[Photo]) -> float:
-        """Write the model. Returns the largest gap in probability between it and training on the `check` photos."""
-        learner, offsets = ensemble.learner, ensemble.track.offsets
-        body, head = graph_of(ensemble, metadata.fusion)
+    def export(self, path: Path, ensemble: Ensemble, graph: Graph, answer: Answer, metadata: Metadata) -> float:
+        """Write the model. Returns the largest gap in probability between it and training, on a few photo files."""
+        learner, offsets, body = ensemble.learner, ensemble.track.offsets, graph.body
+        check = learner.collection.on("train")[:_CHECK_PHOTOS]
         for tap in body.taps:
             tap.backbone.load_offset(offsets[tap.name])
-        viewer = learner.own_wing.viewer
-        metadata = metadata.model_copy(
-            update={"preparation": viewer.preparation if PREPARED_INPUT in body.inputs else None}
-        )
-        viewers = {INPUT: (learner.common_wing or learner.own_wing).viewer, PREPARED_INPUT: viewer}
-        pixels = [torch.from_numpy(np.stack([viewers[n].pixels(photo, PLAIN) for photo in check])) for n in body.inputs]
-        modules = nn.ModuleList([body, head]).cpu()  # A GPU's float32 would differ from onnxruntime's too much.
+        if prepared := graph.viewers.get(PREPARED_INPUT):
+            metadata = metadata.model_copy(update={"preparation": prepared.preparation})
+        pixels = [torch.from_numpy(np.stack([graph.viewers[n].pixels(p, PLAIN) for p in check])) for n in body.inputs]
+        between = ["embeddings", *(f"signature{number}" for number in range(len(body.taps)))]
+        key = [(*tap, array_digest(offsets[tap.name])) for tap in body.taps], [p.shape[1:] for p in pixels]
+        modules = (
+            nn.ModuleList([body, answer]).eval().cpu()
+        )  # A GPU's float32 would differ from onnxruntime's too much.
         try:
-            with torch.no_grad():
-                embeddings = body(pixels)
-                expected = head(embeddings).numpy()
-            key = [(*tap, array_digest(offsets[tap.name])) for tap in body.taps], [p.shape[1:] for p in pixels]
-            if self._traced is None or self._traced[0] != key:
-                self._traced = key, _trace(body, pixels, body.inputs, _EMBEDDINGS)
-            model = _join(self._traced[1], _trace(head, embeddings, [_EMBEDDINGS], OUTPUT))
+            with pooling.with_cells(body), torch.no_grad():
+                values = body(pixels)
+                if self._traced is None or self._traced[0] != (key, body.unplaced):
+                    self._traced = (key, body.unplaced), _trace(body, pixels, body.inputs, between)
+                expected = answer(values)[0].numpy()
+                model = _join(self._traced[1], _trace(answer, values, between, list(OUTPUTS)), between)
         finally:
             modules.to(learner.workshop.hardware.device)
-        onnx.helper.set_model_props(model, {KEY: metadata.model_dump_json()})
         unchecked = path.with_name(f".{path.name}.unchecked")
-        files.write_atomically(unchecked, model.SerializeToString())
+        files.write_atomically(unchecked, model_file.sealed(model, metadata))
         exported = Model(unchecked)
         gap = float(np.abs(np.stack([exported.probabilities(photo.path) for photo in check]) - expected).max())
         if not gap <= _TOLERANCE:
@@ -66,9 +66,7 @@ class Exporter:
         return gap
 
 
-def _trace(
-    module: nn.Module, example: Tensor | list[Tensor], input_names: list[str], output_name: str
-) -> onnx.ModelProto:
+def _trace(module: nn.Module, example: list[Tensor], inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     count = {0: torch.export.Dim("count")}
@@ -77,9 +75,9 @@ def _trace(
         program = torch.onnx.export(
             module,
             (example,),
-            input_names=input_names,
-            output_names=[output_name],
-            dynamic_shapes=([count] * len(example) if isinstance(example, list) else count,),
+            input_names=inputs,
+            output_names=outputs,
+            dynamic_shapes=([count] * len(example),),
             opset_version=_OPSET,
             verbose=False,
         )
@@ -91,6 +89,6 @@ def _trace(
     return model
 
 
-def _join(body: onnx.ModelProto, head: onnx.ModelProto) -> onnx.ModelProto:
+def _join(body: onnx.ModelProto, head: onnx.ModelProto, between: list[str]) -> onnx.ModelProto:
     head = onnx.compose.add_prefix(head, "head/", rename_outputs=False)
-    return onnx.compose.merge_models(body, head, [(_EMBEDDINGS, f"head/{_EMBEDDINGS}")], producer_name="fedleaf")
+    return onnx.compose.merge_models(body, head, [(name, f"head/{name}") for name in between], producer_name="fedleaf")

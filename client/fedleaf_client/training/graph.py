@@ -1,4 +1,4 @@
-"""An ensemble as two PyTorch modules to export: the backbones, which labs may share, and all that follows them."""
+"""An ensemble as PyTorch modules to export: the backbones, which labs may share, and the members' heads."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -10,11 +10,15 @@ from torch import Tensor, nn
 
 from fedleaf_client.diagnosis.metadata import INPUT, PREPARED_INPUT
 from fedleaf_client.ensemble import Ensemble
+from fedleaf_client.training import pooling
 from fedleaf_client.training.backbone import Backbone
+from fedleaf_client.training.views import Viewer
 from fedleaf_client.training.wing import Wing
 from fedleaf_common.design import OWN
 from fedleaf_common.fusion import Fusion, fuse, with_borrowed
 from fedleaf_common.names import ANCHOR_WIDTH
+from fedleaf_common.recipe import ECNN
+from fedleaf_common.stages import LeafCrop
 
 
 class Tap(NamedTuple):
@@ -26,22 +30,38 @@ class Tap(NamedTuple):
     projected: bool
     tail: nn.Module | None = None
 
+    @property
+    def used_tail(self) -> nn.Module:
+        return self.tail or self.backbone.tail
+
+    @property
+    def signs_by_trunk(self) -> bool:
+        """A trunk has not seen the lab's photos, so it treats new ones as it does those. ECNN has no trunk to use."""
+        return self.backbone.member.tail_stages > 0 and self.backbone.member.backbone != ECNN
+
 
 class Body(nn.Module):
-    """Every tap's output, end to end."""
+    """Every tap's output end to end, in the rows of `pooling.with_cells`, and then each tap's signature of the photo.
 
-    def __init__(self, taps: Sequence[Tap]) -> None:
+    Taps on the input `unplaced` see another part of the photo than the rest, and so add nothing to the heat map.
+    """
+
+    def __init__(self, taps: Sequence[Tap], unplaced: str | None) -> None:
         super().__init__()
-        self.taps, self.inputs = taps, sorted({tap.input for tap in taps})
+        self.taps, self.inputs, self.unplaced = taps, sorted({tap.input for tap in taps}), unplaced
         self.backbones = nn.ModuleList(tap.backbone for tap in taps)
-        self.tails = nn.ModuleList(tap.tail or tap.backbone.tail for tap in taps)
+        self.tails = nn.ModuleList(tap.used_tail for tap in taps)
 
-    def forward(self, pixels: list[Tensor]) -> Tensor:
-        outputs = []
+    def forward(self, pixels: list[Tensor]) -> list[Tensor]:
+        outputs, signatures = [], []
         for tap, tail in zip(self.taps, self.tails, strict=True):
-            embedding = tail(tap.backbone.features(pixels[self.inputs.index(tap.input)]))
+            photos = pixels[self.inputs.index(tap.input)]
+            features = tap.backbone.features(photos)
+            embedding = tail(features).unflatten(0, (photos.shape[0], -1))
+            signatures.append(pooling.moments(features) if tap.signs_by_trunk else embedding[:, 0])
+            embedding = embedding[:, :1].expand_as(embedding) if tap.input == self.unplaced else embedding
             outputs.append(tap.backbone.projection(embedding) if tap.projected else embedding)
-        return torch.cat(outputs, 1)
+        return [torch.cat(outputs, 2), *signatures]
 
 
 class _Member(nn.Module):
@@ -59,36 +79,52 @@ class _Member(nn.Module):
         return probabilities
 
 
-class _Fused(nn.Module):
+class Members(nn.Module):
+    """Each member's probabilities, shaped (members, rows, classes), for `fusion` to join."""
+
     def __init__(self, members: Sequence[nn.Module], fusion: Fusion) -> None:
         super().__init__()
         self.members, self.fusion = nn.ModuleList(members), fusion
 
     def forward(self, values: Tensor) -> Tensor:
-        return fuse(self.fusion, torch.stack([member(values) for member in self.members]), torch)
+        return torch.stack([member(values) for member in self.members])
 
 
-class _Completed(nn.Module):
+class _OwnRecipe(nn.Module):
+    """The lab's own members as one, with the `borrowed` classes from the `common` ones."""
+
     borrowed: Tensor
 
-    def __init__(self, own: nn.Module, common: Sequence[nn.Module], borrowed: Tensor) -> None:
+    def __init__(self, own: Members, common: Sequence[nn.Module], borrowed: Tensor) -> None:
         super().__init__()
         self.own, self.common = own, nn.ModuleList(common)
         self.register_buffer("borrowed", borrowed)
 
     def forward(self, values: Tensor) -> Tensor:
-        own: Tensor = self.own(values)
+        own: Tensor = fuse(self.own.fusion, self.own(values), torch)
+        if not self.common:
+            return own
         return with_borrowed(own, torch.stack([member(values) for member in self.common]), self.borrowed)
 
 
-def graph_of(ensemble: Ensemble, fusion: Fusion) -> tuple[Body, nn.Module]:
+class Graph(NamedTuple):
+    """`viewers` make each input's pixels."""
+
+    body: Body
+    members: Members
+    viewers: dict[str, Viewer]
+
+
+def graph_of(ensemble: Ensemble, fusion: Fusion) -> Graph:
     """A member whose weight is zero is left out."""
     learner, design, columns = ensemble.learner, ensemble.design, ensemble.predictable
     plain = (learner.common_wing or learner.own_wing).viewer.preparation.model_copy(update={"stages": ()})
     taps: list[Tap] = []
+    viewers: dict[str, Viewer] = {}
 
     def tap(names: Sequence[str], wing: Wing, *, projected: bool, tail: nn.Module | None = None) -> slice:
         start, source = _width(taps), INPUT if wing.viewer.preparation == plain else PREPARED_INPUT
+        viewers[source] = wing.viewer
         taps.extend(Tap(name, learner.workshop.backbones[name], source, projected, tail) for name in names)
         return slice(start, _width(taps))
 
@@ -96,10 +132,8 @@ def graph_of(ensemble: Ensemble, fusion: Fusion) -> tuple[Body, nn.Module]:
     def member(name: str, *, own: bool) -> nn.Module:
         if name == OWN and ensemble.own_fusion:
             answer = fused([m.name for m in design.own_members], ensemble.own_fusion.fusion, own=True)
-            if not ensemble.borrowed.any():
-                return answer
-            common = [member(backbone, own=False) for backbone in design.common_backbones]
-            return _Completed(answer, common, torch.from_numpy(ensemble.borrowed[columns]))
+            common = [member(backbone, own=False) for backbone in design.common_backbones if ensemble.borrowed.any()]
+            return _OwnRecipe(answer, common, torch.from_numpy(ensemble.borrowed[columns]))
         if own and design.fits_heads:
             classifier = ensemble.classifiers[name]
             span = tap(classifier.member.backbones, learner.own_wing, projected=False, tail=classifier.tail)
@@ -108,14 +142,15 @@ def graph_of(ensemble: Ensemble, fusion: Fusion) -> tuple[Body, nn.Module]:
         rows.weight.data = torch.from_numpy(ensemble.track.heads.get(name, learner.anchors)[columns])
         return _Member(tap([name], learner.wing_of(name), projected=True), rows, torch.eye(len(columns)))
 
-    def fused(names: Sequence[str], rule: Fusion, *, own: bool) -> nn.Module:
+    def fused(names: Sequence[str], rule: Fusion, *, own: bool) -> Members:
         used = [i for i, weight in enumerate(rule.weights) if weight or not any(rule.weights)]
         lists = {field: values for field, values in rule if isinstance(values, tuple) and values}
         kept = rule.model_copy(update={field: tuple(values[i] for i in used) for field, values in lists.items()})
-        return _Fused([member(names[i], own=own) for i in used], kept)
+        return Members([member(names[i], own=own) for i in used], kept)
 
-    head = fused(design.members, fusion, own=design.common is None)
-    return Body(taps).eval(), head.eval()
+    members = fused(design.members, fusion, own=design.common is None)
+    cropped = len(viewers) > 1 and any(isinstance(s, LeafCrop) for s in viewers[PREPARED_INPUT].preparation.stages)
+    return Graph(Body(taps, PREPARED_INPUT if cropped else None).eval(), members.eval(), viewers)
 
 
 def _width(taps: Sequence[Tap]) -> int:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from fedleaf_client.training.ecnn import Ecnn
+from fedleaf_client.training.pooling import Pool, TokenPool
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.recipe import MemberRecipe
 
@@ -54,19 +55,20 @@ def cut(network: Any, member: MemberRecipe) -> tuple[nn.Sequential, nn.Sequentia
 
 def _parts(net: Any, member: MemberRecipe) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module]]:
     kind = type(net)
+    pool: list[nn.Module] = [Pool(), nn.Flatten()]
     if kind is MobileNetV3:
-        end = [net.global_pool, net.conv_head, net.norm_head, net.act2, nn.Flatten()]
+        end = [Pool(), net.conv_head, net.norm_head, net.act2, nn.Flatten()]
         return [net.conv_stem, net.bn1], list(net.blocks), end
     if kind is EfficientNet:
-        return [net.conv_stem, net.bn1], list(net.blocks), [net.conv_head, net.bn2, net.global_pool]
+        return [net.conv_stem, net.bn1], list(net.blocks), [net.conv_head, net.bn2, *pool]
     if kind is ResNet:
         stages = [net.layer1, net.layer2, net.layer3, net.layer4]
-        return [net.conv1, net.bn1, net.act1, net.maxpool], stages, [net.global_pool]
+        return [net.conv1, net.bn1, net.act1, net.maxpool], stages, pool
     if kind is ConvNeXt:
+        net.head.global_pool = Pool()
         return [net.stem], list(net.stages), [net.norm_pre, net.head]
     if kind is VisionTransformer and net.cls_token is not None and not net.no_embed_class:
-        return [_Tokens(net), net.norm_pre], list(net.blocks), [net.norm, _ClassAndMean(net.num_prefix_tokens)]
-    pool: list[nn.Module] = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        return [_Tokens(net), net.norm_pre], list(net.blocks), [net.norm, TokenPool(net.num_prefix_tokens)]
     if kind is Ecnn:
         return [net.standardise], list(net.blocks), pool
     if kind is InceptionV3:
@@ -127,12 +129,3 @@ class _MergePatches(nn.Module):
         patches = torch.unflatten(tokens[:, self.prefix :].transpose(1, 2), 2, self.grid)
         merged = nn.functional.avg_pool2d(patches, 2, ceil_mode=True).flatten(2).transpose(1, 2)
         return torch.cat([tokens[:, : self.prefix], merged], 1)
-
-
-class _ClassAndMean(nn.Module):
-    def __init__(self, prefix: int) -> None:
-        super().__init__()
-        self.prefix = prefix
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return torch.cat([tokens[:, 0], tokens[:, self.prefix :].mean(1)], 1)

@@ -5,9 +5,11 @@ from statistics import fmean
 from typing import Literal
 
 from fedleaf_common.design import FROZEN
-from fedleaf_common.results import Comparison, LabResult, Results, RoundSummary, Source, Succession
+from fedleaf_common.results import Comparison, Evaluation, LabResult, Results, RoundSummary, Source, Succession
 
 Tone = Literal["good", "bad", "level"]
+
+_FEW_PHOTOS = 10
 
 
 def percent(share: float | None) -> str:
@@ -74,6 +76,35 @@ def cautions(lab: LabResult) -> list[str]:
     if lab.privacy:
         spend = f"epsilon {lab.privacy.epsilon:.2f} of {lab.privacy.budget:g}, at delta {lab.privacy.delta:g}"
         lines.append(f"Privacy budget used: {spend}. It covers what the lab sent, not its model file or this report.")
+    return lines
+
+
+def confidence(evaluation: Evaluation) -> str:
+    error = 100 * (evaluation.calibration_error or 0)
+    gap = f"Its confidence differed from its accuracy by {error:.1f} points (calibration error)."
+    if evaluation.sure_accuracy is None:
+        return f"It was sure of none of the photos. {gap}"
+    share, accuracy = percent(evaluation.sure_share), percent(evaluation.sure_accuracy)
+    return f"It was sure of {share} of the photos, and right on {accuracy} of those. {gap}"
+
+
+def limits(lab: LabResult) -> list[str]:
+    """For the model card."""
+    lines = [
+        "A disease that is not listed here may be taken for one that is.",
+        "The test photos came from the same source as the training photos. Expect less in other fields, seasons and "
+        "cameras, and more answers of “not sure”.",
+    ]
+    if borrowed := _classes(lab, "other_labs"):
+        lines.append(f"Unverified locally, since only other labs trained them: {', '.join(borrowed)}.")
+    if thin := [name for name, info in lab.classes.items() if info.source != "untrained" and info.test < _FEW_PHOTOS]:
+        lines.append(f"Fewer than {_FEW_PHOTOS} test photos, so little is known of: {', '.join(thin)}.")
+    if not lab.safeguards:
+        lines.append("It is not calibrated, and answers even for a picture that shows no leaf.")
+    elif not lab.safeguards.familiar_photos:
+        lines.append("It had too few photos to learn how the crop looks, so it is never sure.")
+    elif lab.safeguards.calibration_photos < 3 * _FEW_PHOTOS:
+        lines.append(f"Its confidence was calibrated on only {lab.safeguards.calibration_photos} validation photos.")
     return lines
 
 

@@ -1,0 +1,68 @@
+"""A model.onnx on disk: sealing one, and opening one only if it is whole and ours."""
+
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnxruntime
+
+from fedleaf_client.diagnosis.metadata import INPUT, KEY, OUTPUT, OUTPUTS, PREPARED_INPUT, Checksum, Metadata
+from fedleaf_common import files
+from fedleaf_common.errors import FedleafError
+
+if TYPE_CHECKING:
+    import onnx
+
+_REMEDY = "Copy model.onnx from the run again."
+
+
+def sealed(model: "onnx.ModelProto", metadata: Metadata) -> bytes:
+    """Protobuf reads two messages end to end as one, so the metadata can follow the bytes that it vouches for."""
+    model.ClearField("metadata_props")
+    graph, end = model.SerializeToString(), type(model)()
+    checked = metadata.model_copy(update={"checksum": Checksum(length=len(graph), crc32=zlib.crc32(graph))})
+    end.metadata_props.add(key=KEY, value=checked.model_dump_json())
+    return bytes(graph + end.SerializeToString())
+
+
+def open_model(path: Path) -> tuple[onnxruntime.InferenceSession, Metadata]:
+    if not path.is_file():
+        raise FedleafError(f"There is no model file at {path}. A run leaves one at RUN/labs/<lab>/model.onnx.")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors share no narrower base class
+        raise FedleafError(
+            f"{path} is damaged or is no fedleaf model. {_REMEDY} If a newer fedleaf made it, upgrade."
+        ) from error
+    if (text := session.get_modelmeta().custom_metadata_map.get(KEY)) is None:
+        raise FedleafError(f"{path} is an ONNX file, but no fedleaf model. Give the model.onnx of a lab.")
+    metadata = files.parse(Metadata, text, path, _REMEDY)
+    if not (_fits(session, metadata) and _whole(path, metadata.checksum)):
+        raise damaged(path)
+    return session, metadata
+
+
+def damaged(path: Path) -> FedleafError:
+    return FedleafError(f"{path} is damaged, or was changed after fedleaf wrote it. {_REMEDY}")
+
+
+def _fits(session: onnxruntime.InferenceSession, metadata: Metadata) -> bool:
+    sizes = {INPUT: metadata.size, PREPARED_INPUT: metadata.preparation and metadata.preparation.size}
+    outputs = {port.name: port.shape for port in session.get_outputs()}
+    return (
+        all(port.shape[1:] == [sizes.get(port.name)] * 2 + [3] for port in session.get_inputs())
+        and tuple(outputs) == (OUTPUTS if metadata.safeguards else (OUTPUT,))
+        and outputs[OUTPUT][1:] == [len(metadata.classes)]
+    )
+
+
+def _whole(path: Path, checksum: Checksum | None) -> bool:
+    if checksum is None:
+        return True
+    crc32 = 0
+    with path.open("rb") as file:
+        while block := file.read(max(0, min(2**20, checksum.length - file.tell()))):
+            crc32 = zlib.crc32(block, crc32)
+    return crc32 == checksum.crc32

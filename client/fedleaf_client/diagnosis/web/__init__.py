@@ -1,0 +1,1 @@
+"""`fedleaf serve`: a page and a JSON endpoint for one model."""

@@ -1,0 +1,36 @@
+"""Running the page until it is stopped."""
+
+import ipaddress
+import socket
+
+import uvicorn
+
+from fedleaf_client.diagnosis.model import Model
+from fedleaf_client.diagnosis.web.app import web_app
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
+
+_MAX_CONNECTIONS = 32
+
+
+def serve(model: Model, host: str, port: int, progress: Progress) -> None:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise FedleafError(
+            f"Cannot listen at {host}, port {port}: {error.strerror}. Give another --port or --host."
+        ) from error
+    bound, port = listener.getsockname()[:2]
+    address = ipaddress.ip_address(bound)
+    if not address.is_loopback:
+        progress.note("Anyone on this network can use the model, and photos travel unencrypted.")
+    shown = "<this machine's address>" if address.is_unspecified else f"[{host}]" if ":" in host else host
+    print(f"Open http://{shown}:{port} in a browser. Ctrl-C stops it.", flush=True)
+    config = uvicorn.Config(
+        web_app(model, host),
+        log_level="error",
+        access_log=False,
+        limit_concurrency=_MAX_CONNECTIONS,
+        timeout_graceful_shutdown=2,
+    )
+    uvicorn.Server(config).run([listener])

@@ -1,0 +1,125 @@
+"""`fedleaf serve` as a real process on loopback, through its endpoint and in Chromium."""
+
+import csv
+import io
+import json
+import re
+import shutil
+import signal
+import socket
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from fedleaf_client.diagnosis.web.app import MAX_BYTES
+from fedleaf_simulations.non_leaves import non_leaves
+from processes import Process
+from support import command
+
+QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+QUIET += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+
+
+@pytest.fixture(scope="module")
+def address(model, tmp_path_factory):
+    root = tmp_path_factory.mktemp("serve")
+    (scratch := root / "tmp").mkdir()
+    server = Process(command("serve", model, "--port", 0), root / "log", TMPDIR=str(scratch))
+    try:
+        yield re.search(r"http://127\.0\.0\.1:\d+", server.until("Ctrl-C").output)[0]
+        server.popen.send_signal(signal.SIGINT)
+        assert len(server.ends().splitlines()) == 1
+        assert not list(scratch.iterdir())
+    finally:
+        server.kill()
+
+
+@pytest.fixture
+def client(address):
+    with httpx.Client(base_url=address, trust_env=False, timeout=60) as client:
+        yield client
+
+
+@pytest.fixture
+def photos(federation):
+    return sorted((federation.root / "west" / "train" / "purple <b>$blotch$").iterdir())[:2]
+
+
+def test_the_endpoint_answers_as_predict_does(client, fedleaf, model, photos):
+    answers = [client.post("/api/diagnose", params={"name": str(p)}, content=p.read_bytes()).json() for p in photos]
+    assert answers[0]["heat_map"].startswith("data:image/jpeg")
+    for answer, row in zip(answers, json.loads(fedleaf("predict", model, *photos, "--json")[1]), strict=True):
+        assert row.items() <= answer.items()
+    assert (
+        client.post("/api/csv", json=answers).content.decode("utf-8-sig")
+        == fedleaf("predict", model, *photos, "--csv")[1]
+    )
+    (plant,) = json.loads(fedleaf("predict", model, *photos, "--plant", "--json")[1])
+    assert client.post("/api/combine", json=answers).json() == plant | {"photo": "plant"}
+
+
+@pytest.mark.parametrize(
+    ("path", "sent", "status", "message"),
+    [
+        ("diagnose", {"content": b""}, 422, "empty"),
+        ("diagnose", {"content": b"%PDF-1.4"}, 422, "no picture"),
+        ("diagnose", {"content": bytes(MAX_BYTES + 1)}, 413, "40 MB"),
+        ("diagnose", {"content": (bytes(MAX_BYTES // 10) for _ in range(11))}, 413, "40 MB"),
+        ("diagnose", {"files": {"photo": b"x"}}, 415, "--data-binary"),
+        ("diagnose", {"headers": {"origin": "http://other.example"}}, 403, "other sites"),
+        ("diagnose", {"headers": {"host": "other.example"}}, 403, "--host"),
+        ("combine", {"json": []}, 400, "JSON list"),
+        ("combine", {"json": [{"photo": "a", "label": "x", "probabilities": {"x": 1}}]}, 400, "JSON list"),
+        ("csv", {"content": b"{"}, 400, "JSON list"),
+    ],
+)
+def test_bad_requests_get_a_reason(client, path, sent, status, message):
+    response = client.post(f"/api/{path}", **sent)
+    assert response.status_code == status
+    assert message in response.json()["error"]
+
+
+def test_a_taken_port_is_named(fedleaf, model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "another --port" in fedleaf("serve", model, "--port", taken.getsockname()[1])[0]
+
+
+def test_the_page_on_a_phone(address, photos):
+    chromium = shutil.which("chromium")
+    if not chromium:
+        pytest.skip("install chromium")
+    next(non_leaves(1, seed=0))[1].save(document := io.BytesIO(), "PNG")
+    names = {"=<img src=x>.jpg": photos[0].read_bytes(), "b.jpg": photos[1].read_bytes(), "c.png": document.getvalue()}
+    requests, errors = [], []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        page = browser.new_page(viewport={"width": 360, "height": 740})
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", errors.append)
+        page.goto(address)
+        expect(page.locator("#crops")).to_have_text("testcrop")
+        page.set_input_files(
+            "#files", [{"name": n, "mimeType": "image/jpeg", "buffer": data} for n, data in names.items()]
+        )
+        dropped = page.evaluate_handle(
+            "() => { const d = new DataTransfer(); d.items.add(new File([], 'd.jpg')); return d }"
+        )
+        page.dispatch_event("#drop", "drop", {"dataTransfer": dropped})
+        answers = ["Not read", "Not sure", "purple <b>$blotch$", "purple <b>$blotch$"]
+        expect(page.locator("#results h2")).to_have_text(answers, timeout=60_000)
+        expect(page.locator("#results .name").last).to_have_text("=<img src=x>.jpg")
+        expect(page.locator("#results .heat:visible")).to_have_count(2)
+        page.uncheck("#show-heat")
+        expect(page.locator("#results .picture:visible")).to_have_count(3)
+        page.check("#one-plant")
+        expect(page.locator("#plant h2")).to_have_text("purple <b>$blotch$")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        with page.expect_download() as download:
+            page.click("#download")
+        rows = list(csv.reader(io.StringIO(download.value.path().read_text("utf-8-sig"))))
+        page.click("#clear")
+        expect(page.locator("article")).to_have_count(0)
+    assert [row[0] for row in rows[1:]] == ["'=<img src=x>.jpg", "b.jpg", "c.png", "d.jpg", "The plant, from 4 photos"]
+    assert not errors
+    assert all(url.startswith((address, "data:", "blob:")) for url in requests)
