@@ -117,8 +117,10 @@ class Scripted(InProcessGrid):
         if not (folder / checkpoint.FILE_NAME).exists():
             Checkpoint().save(folder)
 
-    def coordinate(self, rounds=2):
-        server_app(Job(self.folder, Plan(rounds=rounds), self, self.masked, Progress()))(self, self.server_context)
+    def coordinate(self, rounds=2, **plan):
+        server_app(Job(self.folder, Plan(rounds=rounds, **plan), self, self.masked, Progress()))(
+            self, self.server_context
+        )
         return Checkpoint.load(self.folder)
 
     def send_and_receive(self, messages, *, timeout=None):

@@ -1,4 +1,4 @@
-"""The commands for recipes, their stages, and comparing them."""
+"""The commands for recipes and their stages."""
 
 import sys
 from pathlib import Path
@@ -7,9 +7,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fedleaf import output
-from fedleaf.shared import Common, Config, RecipeName, Rounds, Seed, Weights, group, resumable
+from fedleaf.shared import RecipeName, group
 from fedleaf_common import files
-from fedleaf_common.config import load_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import built_in, load_recipe, recipe_file
@@ -65,32 +64,3 @@ def segment(
     output.show_areas(done)
     if unread:
         raise FedleafError("\n".join(map(str, unread)))
-
-
-@app.command()
-def compare(
-    photos: Annotated[list[Path], Argument(help="Each lab's folder. Several labs train as a federation.")],
-    out: Annotated[Path, Option(metavar="DIR", help="The comparison's folder. The same command resumes it.")],
-    recipe: Annotated[list[str] | None, Option(metavar="NAME|FILE", help="A recipe. Repeat the option.")] = None,
-    backbone: Annotated[list[str] | None, Option(metavar="NAME", help="A single backbone. Repeat the option.")] = None,
-    without: Annotated[list[str] | None, Option(metavar="PART", help="Also try each recipe without this.")] = None,
-    fusions: Annotated[bool, Option("--fusions", help="Also compare each recipe's fusion rules.")] = False,
-    folds: Annotated[int | None, Option(metavar="K", min=2, max=20, help="Cross-validate over all photos.")] = None,
-    seeds: Annotated[int | None, Option(metavar="N", min=1, max=100, help="Repeat with N seeds.  [default: 3]")] = None,
-    rounds: Rounds = None,
-    seed: Seed = None,
-    common: Common = None,
-    weights: Weights = None,
-    config: Config = None,
-) -> None:
-    """Compare recipes, backbones, fusion rules or ablations."""
-    if folds and seeds:
-        raise FedleafError("Both --folds and --seeds are given. Choose one.")
-    settings = load_settings(config, rounds=rounds, seed=seed, common=common, weights=weights)
-    with resumable():
-        from fedleaf_simulations.compare import compare
-        from fedleaf_simulations.variants import variants
-
-        chosen = variants(recipe or ([settings.recipe] if settings.recipe else []), backbone or [], without or [])
-        result = compare(photos, out, chosen, settings, Progress(), folds=folds, seeds=seeds or 3, fusions=fusions)
-    output.show_comparison(result, out)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fedleaf_client.diagnosis.answers import Diagnosis
     from fedleaf_client.inspection.findings import Inspection
     from fedleaf_client.pictures.mask_files import Segmented
+    from fedleaf_simulations.bench.records import Bench
 
 
 def show_run(results: Results, out: Path) -> None:
@@ -66,6 +67,32 @@ def show_comparison(comparison: Comparison, out: Path) -> None:
     ]
     table(["", "Accuracy", "Deviation", "Macro-F1", "Seconds"], rows)
     print(f"{wording.significance(comparison)}\nTable and plot: {out / 'comparison.html'}")
+
+
+def show_bench(bench: "Bench") -> None:
+    reached = f"{bench.seconds_to_target:.1f}" if bench.seconds_to_target else "never"
+    rows = [
+        [
+            "Seconds a round",
+            f"{bench.round_seconds:.2f}",
+            f"{bench.peer_round_seconds:.2f}",
+            f"{bench.round_speedup:.1f}",
+        ],
+        [
+            f"Seconds to the peer's best, {percent(bench.target_accuracy)}",
+            *(reached, f"{bench.peer_seconds_to_target:.1f}", f"{bench.time_to_accuracy_speedup:.1f}"),
+        ],
+        ["Last accuracy", percent(bench.ours.accuracy[-1]), percent(bench.peer.accuracy[-1]), ""],
+    ]
+    table([f"{bench.labs} labs, {bench.training_photos} training photos", "fedleaf", "Peer", "Times faster"], rows)
+    print(f"The peer ran on {bench.peer_runtime}, and did best at a learning rate of {bench.peer_rate:g}.")
+    print(
+        f"fedleaf ran on {bench.ours.hardware}. Of a round, {percent(bench.bare_share)} is bare forward and backward "
+        f"passes, and {percent(bench.coordination_share)} coordination, copying and averaging."
+    )
+    masked = f" A masked round takes {bench.ours.masked_seconds:.2f} seconds." if bench.ours.masked_seconds else ""
+    sent, received = decimal(bench.ours.upload_bytes), decimal(bench.ours.download_bytes)
+    print(f"In a round, a lab sends {sent} and receives {received}.{masked}")
 
 
 def show_areas(segmented: Sequence["Segmented"]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from fedleaf_common.config import Plan
 
@@ -28,6 +28,15 @@ Alone = Annotated[bool | None, Option("--alone/--no-alone", help="Compare with t
 LocalHeads = Annotated[
     bool | None, Option("--local-heads/--name-anchors", help="Local heads keep class names unguessable, and gain less.")
 ]
+LabFolders = Annotated[list[Path], Argument(help="Each lab's folder, or its CSV of photos and labels.")]
+LabsPerSite = Annotated[int | None, Option(metavar="N", help="Deal each folder's photos to N labs.")]
+Crops = Annotated[str | None, Option(metavar="A,B", help="Keep only these crops. A folder is named after its crop.")]
+TrainPerClass = Annotated[int | None, Option(metavar="N", help="Use N photos of a class for each lab.")]
+TestPerClass = Annotated[int | None, Option(metavar="N", help="Test on N photos of each class.")]
+Partition = Annotated[str | None, Option(metavar="KIND", help="Deal them even, dirichlet, quantity or lacking.")]
+Skew = Annotated[float | None, Option(metavar="X", help="Dirichlet's alpha, or the share of classes lacking.")]
+Share = Annotated[float | None, Option(metavar="X", help="The share of labs that each round asks.")]
+Dropouts = Annotated[float | None, Option(metavar="X", help="The chance that a lab fails to answer a round.")]
 Epsilon = Annotated[float | None, Option(metavar="E", help="A differential-privacy budget for single photos.")]
 
 

@@ -14,7 +14,7 @@ def train_alone(learner: Learner, track: Track, members: Sequence[str], advance:
     if not track.offsets.keys() >= set(members):
         track.restart({name: np.zeros(backbones[name].pin.length, np.float32) for name in members})
     for number in range(len(track.log.curve) + 1, learner.workshop.plan.rounds + 1):
-        changes, loss = learner.train(track.offsets, number, track.heads_for(number))
+        changes, loss = learner.train(track.offsets, number, track.heads_for(number), alone=True)
         if not np.isfinite(loss):
             raise FloatingPointError("training alone diverged")
         track.offsets = {name: track.offsets[name] + change for name, change in changes.items()}

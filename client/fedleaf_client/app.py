@@ -5,6 +5,7 @@ from typing import Any
 
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import Mod
 
 from fedleaf_client.lab import Lab
 from fedleaf_client.masker import Masker
@@ -32,9 +33,11 @@ MESSAGE_TYPES = frozenset(kind.message_type for kind in _ANSWERS)
 _FAILURES = {PhotoChangedError: Failure.PHOTOS, FloatingPointError: Failure.DIVERGED, OSError: Failure.STORAGE}
 
 
-def client_app(find_lab: Callable[[Context], Lab], *, narrate: bool = False) -> ClientApp:
+def client_app(
+    find_lab: Callable[[Context], Lab], *, narrate: bool = False, mods: list[Mod] | None = None
+) -> ClientApp:
     """`narrate` tells of each stage as the server asks for it, which a lab cannot see in any other way."""
-    app = ClientApp()
+    app = ClientApp(mods=mods)
     for kind, answer in _ANSWERS.items():
         category, action = kind.message_type.split(".")
         getattr(app, category)(action)(_handler(kind, answer, find_lab, narrate))

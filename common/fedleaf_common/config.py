@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from fedleaf_common.experiment import Experiment
 from fedleaf_common.files import Record
 from fedleaf_common.recipe import locate_recipe
 from fedleaf_common.user_files import read_toml, validate
@@ -18,13 +19,12 @@ class Privacy(Record):
     delta: float = Field(1e-5, ge=1e-12, le=1e-3)
 
 
-class Plan(Privacy):
+class Plan(Privacy, Experiment):
     """The settings that decide a run's result, beside its recipe and photos."""
 
     rounds: int = Field(16, ge=1, le=10_000)
     seed: int = Field(0, ge=0)
     alone: bool = True
-    labs_per_site: int = Field(1, ge=1, le=255)
     max_server_step: float = Field(4.0, ge=1, le=10)
 
 
@@ -48,6 +48,13 @@ class Settings(Machine, Plan):
     recipe: str | None = None
     common: str | None = None
     masking: bool = False
+    ray: bool = False
+    ray_address: str | None = None
+    ray_cpus: int = Field(2, ge=1)
+
+    @property
+    def on_ray(self) -> bool:
+        return self.ray or self.ray_address is not None
 
     @property
     def plan(self) -> Plan:

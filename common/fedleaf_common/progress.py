@@ -12,8 +12,8 @@ _LOG_INTERVAL_S = 15
 
 
 class Progress:
-    def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._logged_at = time.monotonic()
         self._bars = Bars(
             TextColumn("{task.description}", markup=False),

@@ -54,7 +54,8 @@ def _run(federation: Federation) -> None:
 
 
 def _train(federation: Federation) -> None:
-    history, total, labs = federation.history, federation.plan.rounds, len(federation.history.labs)
+    history, total, sample = federation.history, federation.plan.rounds, federation.job.sample
+    labs = len(sample(1) if sample else history.labs)
     with federation.progress.bar("Federated rounds", total * labs, len(history.rounds) * labs) as advance:
         for number in range(len(history.rounds) + 1, total + 1):
             rounds.run_round(federation, number, advance)

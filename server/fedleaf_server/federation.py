@@ -1,7 +1,7 @@
 """One run as the server's stages see it: its settings, its stored state, and the means to ask labs."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedleaf_common import messages, updates
+from fedleaf_common.arrays import Floats
 from fedleaf_common.config import Plan
 from fedleaf_common.messages import Profile
 from fedleaf_common.progress import Progress
@@ -16,6 +17,7 @@ from fedleaf_server.attendance import Attendance
 from fedleaf_server.checkpoint import Checkpoint, Enrolled
 from fedleaf_server.exchange import Exchange, explained
 from fedleaf_server.masked_sum import MaskedSummer
+from fedleaf_server.median import MedianSummer
 from fedleaf_server.sums import PlainSummer, Summer
 
 SUMS_FOLDER = "sums"
@@ -23,13 +25,18 @@ SUMS_FOLDER = "sums"
 
 @dataclass(frozen=True)
 class Job:
-    """`folder` holds the checkpoint to go on from."""
+    """`folder` holds the checkpoint to go on from. `sample` gives the labs to ask in a round, if not all of them.
+
+    `on_round` is told each round's number and weights.
+    """
 
     folder: Path
     plan: Plan
     attendance: Attendance
     masked: bool
     progress: Progress
+    sample: Callable[[int], Collection[str]] | None = None
+    on_round: Callable[[int, Mapping[str, Floats]], None] = lambda number, offsets: None
 
 
 class Federation:
@@ -39,6 +46,8 @@ class Federation:
         self.history = self.state.history
         self.exchange = Exchange(grid, job.attendance, self.history.traffic)
         self.summer: Summer = PlainSummer(self.exchange)
+        if job.plan.method == "median":
+            self.summer = MedianSummer(self.exchange, lambda lab: self.history.labs[lab].profile.weight)
         if job.masked:
             self.summer = MaskedSummer(self.exchange, job.attendance, job.folder / SUMS_FOLDER)
 

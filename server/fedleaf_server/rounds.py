@@ -48,6 +48,7 @@ def run_round(federation: Federation, number: int, advance: Callable[[], None]) 
     history.rounds.append(summary)
     federation.save()
     federation.summer.forget(label)
+    federation.job.on_round(number, federation.state.current.offsets)
 
 
 def health_groups(federation: Federation) -> dict[str, list[str]]:
@@ -76,9 +77,11 @@ def collapsed(federation: Federation, total: Total) -> bool:
 
 
 def _health(federation: Federation, total: Total) -> guard.Health:
-    """By the same labs' earlier counts, or else by any labs'. If no circle is whole, by each lab's own fall."""
+    """By the same labs' earlier counts, or else by any labs'. By each lab's own fall if no circle is whole, or if
+    labs are sampled: their counts would then differ with the labs, however good the weights.
+    """
     history = federation.history
-    if not total.counted:
+    if not total.counted or federation.job.sample:
         falls = total.summed.get("fall")
         return guard.judge_fall(int(total.arrays["fall"][0]) / len(falls)) if falls else "doubtful"
     sound = [summary for summary in history.rounds if summary.validation[1] > 0 and not summary.collapsed]
@@ -122,7 +125,8 @@ def _query(
             groups[array] = groups[f"energy/{array}"] = history.holders(name, part)
     # Labs that can later tune together are asked side by side, which puts them in the same circles.
     kinds = {lab: (history.labs[lab].profile.noise > 0, history.labs[lab].profile.members) for lab in offsets}
-    labs = [lab for lab in sorted(kinds, key=kinds.__getitem__) if history.shared_by(lab) and lab not in without]
+    asked = set(federation.job.sample(number) if federation.job.sample else kinds) - set(without)
+    labs = [lab for lab in sorted(kinds, key=kinds.__getitem__) if history.shared_by(lab) and lab in asked]
     variants = {tuple(own): request.model_copy(update={"offsets": own}) for own in offsets.values()}
     questions = {lab: variants[tuple(offsets[lab])] for lab in labs}
     needs = [f"projection/{name}" for name in history.limits]

@@ -104,8 +104,9 @@ class PlainSummer:
         self._exchange = exchange
 
     def sum(self, query: Query) -> Total:
-        adder = Adder(query.layout)
+        return self._sum(query, Adder(query.layout))
 
+    def _sum(self, query: Query, adder: Adder) -> Total:
         def add(lab: str, contribution: Contribution) -> None:
             query.advance()
             adder.add(lab, contribution, [*query.counts, *(name for name, labs in query.groups.items() if lab in labs)])

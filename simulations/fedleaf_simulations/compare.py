@@ -1,5 +1,6 @@
 """Several variants over the same folds or seeds. Each run is stored as it ends, so a stopped comparison resumes."""
 
+import itertools
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -14,12 +15,15 @@ from fedleaf_client.photos.collection import read_collection
 from fedleaf_common import files, ranking
 from fedleaf_common.config import Plan, Settings
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.experiment import Method
 from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import Recipe
 from fedleaf_common.reports.page import render_comparison
-from fedleaf_common.results import Comparison, Contestant, Results
+from fedleaf_common.results import Comparison, Contestant, Evaluation, Kind, Results
+from fedleaf_simulations import baselines
 from fedleaf_simulations.run_folder import RunFolder
-from fedleaf_simulations.simulate import Trial, simulate
+from fedleaf_simulations.simulate import simulate
+from fedleaf_simulations.staging import Trial
 
 
 class _Terms(files.Stored):
@@ -36,7 +40,7 @@ class _Measured(files.Stored):
 
     accuracy: float
     macro_f1: float
-    seconds: float
+    seconds: float | None
     labs: dict[str, float]
     rules: dict[str, float]
 
@@ -48,14 +52,20 @@ def compare(
     settings: Settings,
     progress: Progress,
     *,
+    methods: Sequence[Method] = (),
     folds: int | None,
     seeds: int,
     fusions: bool,
 ) -> Comparison:
     """With `fusions`, each recipe's fusion rules are the contestants. They cost no further training."""
-    if len(recipes) < 2 and not fusions:
-        raise FedleafError("There is only one thing to compare. Add a --recipe, --backbone or --without, or --fusions.")
-    settings, terms_file = settings.model_copy(update={"alone": False}), out / "terms.json"
+    methods = list(dict.fromkeys(methods or [settings.method]))
+    if len(recipes) * len(methods) < 2 and not fusions:
+        raise FedleafError(
+            "There is only one thing to compare. Add a --recipe, --backbone, --without, --method or --fusions."
+        )
+    settings, terms_file = settings.model_copy(update={"alone": False, "method": "fedleaf"}), out / "terms.json"
+    for method in methods:
+        baselines.settled(settings.model_copy(update={"method": method}))
     RunFolder(out).require_apart(photos)
     if files.occupied(out, terms_file):
         raise FedleafError(f"{out} already holds something that is no comparison. Give another --out.")
@@ -65,11 +75,14 @@ def compare(
         if terms_file.exists() and any(out.glob("runs/*.json")) and files.load(_Terms, terms_file) != terms:
             raise FedleafError(f"{out} holds a comparison with other photos, folds or settings. Give another --out.")
         files.save(terms_file, terms)
-        measured: dict[str, list[_Measured]] = {name: [] for name in recipes}
+        measured: dict[str, list[_Measured]] = {}
         for name, recipe in recipes.items():
-            for index in range(folds or seeds):
-                progress.note(f"{name}: {'fold' if folds else 'seed'} {index + 1} of {folds or seeds}")
-                measured[name].append(_measure(photos, out, recipe, settings, progress, index, folds))
+            # Training alone comes with a federated run, which then need not be repeated.
+            for method, index in itertools.product(sorted(methods, key="alone".__ne__), range(folds or seeds)):
+                row = name if len(methods) == 1 else method if len(recipes) == 1 else f"{name}, {method}"
+                progress.note(f"{row}: {'fold' if folds else 'seed'} {index + 1} of {folds or seeds}")
+                varied = settings.model_copy(update={"method": method})
+                measured.setdefault(row, []).append(_measure(photos, out, recipe, varied, progress, index, folds))
             shutil.rmtree(out / "cache", ignore_errors=True)
         comparison = _summarise(measured, settings.plan, folds, fusions=fusions)
         files.save(out / "comparison.json", comparison)
@@ -86,25 +99,33 @@ def _measure(
     index: int,
     folds: int | None,
 ) -> _Measured:
-    folder = out / "runs" / f"{recipe.digest[:16]}-{index + 1}"
-    if not (path := folder.with_suffix(".json")).exists():
+    def place(method: Method) -> Path:
+        return out / "runs" / f"{recipe.digest[:16]}-{method}-{index + 1}.json"
+
+    folder = (path := place(settings.method)).with_suffix("")
+    if not path.exists():
         trial = Trial(recipe, partial(split.fold, index=index, folds=folds) if folds else split.split, out / "cache")
         seeded, started = (
             settings.model_copy(update={"seed": settings.seed + (0 if folds else index)}),
             time.monotonic(),
         )
         results = simulate(photos, folder, seeded, progress, trial=trial)
-        files.save(path, _figures(results, time.monotonic() - started))
+        if settings.method == "alone":
+            if not place("fedleaf").exists():
+                files.save(place("fedleaf"), _figures(results, "federated", None))
+            files.save(path, _figures(results, "alone", None))
+        else:
+            files.save(path, _figures(results, "federated", time.monotonic() - started))
     shutil.rmtree(folder, ignore_errors=True)
     return files.load(_Measured, path)
 
 
-def _figures(results: Results, seconds: float) -> _Measured:
-    tests = {name: lab.test.federated for name, lab in results.labs.items() if lab.test.federated}
+def _figures(results: Results, kind: Kind, seconds: float | None) -> _Measured:
+    tests: dict[str, Evaluation] = {n: test for n, lab in results.labs.items() if (test := getattr(lab.test, kind))}
     if results.unfinished or not tests:
         cause = "a lab did not finish" if results.unfinished else "no lab has test photos"
         raise FedleafError(f"A run cannot be scored, because {cause}. Fix that, then run the same command again.")
-    fused = len(results.fusion.backbones) > 1
+    fused = len(results.fusion.backbones) > 1 and kind == "federated"
     rules = {trial.name: results.mean_test_accuracy(trial.name) for trial in results.fusion.trials if fused}
     return _Measured(
         accuracy=fmean(test.accuracy for test in tests.values()),
@@ -121,7 +142,7 @@ def _summarise(measured: Mapping[str, list[_Measured]], plan: Plan, folds: int |
         rows[name] = _contestant(
             [run.accuracy for run in runs],
             macro_f1=fmean(run.macro_f1 for run in runs),
-            seconds=fmean(run.seconds for run in runs),
+            seconds=fmean(times) if (times := [run.seconds for run in runs if run.seconds]) else None,
             labs={lab: fmean(run.labs[lab] for run in runs if lab in run.labs) for lab in runs[0].labs},
         )
         for rule in runs[0].rules if fusions else ():

@@ -8,6 +8,9 @@ from flwr.clientapp import ClientApp
 
 from fedleaf_common.flower_internals import OwnGrid, set_message_id
 
+PARTITION = "partition-id"
+"""As in Flower's own simulation, the key in a node's config that numbers it from 0."""
+
 _RUN_ID = 1
 
 
@@ -17,7 +20,9 @@ class InProcessGrid(OwnGrid):
     def __init__(self, app: ClientApp, node_ids: Iterable[int]) -> None:
         super().__init__(_RUN_ID, _RUN_ID)
         self._app = app
-        self._contexts = {node: Context(_RUN_ID, node, {}, RecordDict(), {}) for node in node_ids}
+        self._contexts = {
+            node: Context(_RUN_ID, node, {PARTITION: i}, RecordDict(), {}) for i, node in enumerate(node_ids)
+        }
         self._waiting: dict[str, Message] = {}
         self._ids = map(str, itertools.count())
 

@@ -16,6 +16,7 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import Recipe
 from fedleaf_common.updates import MAX_LABS
+from fedleaf_simulations import partition
 from fedleaf_simulations.run_folder import Earlier
 
 Resplit = Callable[[Collection], Collection]
@@ -36,10 +37,11 @@ def read_labs(
         raise FedleafError(f"A run takes at most {MAX_LABS} labs. Give fewer folders, or lower --labs-per-site.")
     _require_distinct_names(sites)
     read = [read_collection(site, progress) for site in sites]
+    read = partition.of_crops(read, settings.crops) if settings.crops else read
     read = grouped(read) if ungrouped is None else [listing.only_listed(site, ungrouped) for site in read]
     misses = near_misses.between(read)
     named = (replace(site, name_notes=tuple(misses[site.name])) for site in read)
-    labs = [lab for site in named for lab in split.deal(resplit(site), settings.labs_per_site)]
+    labs = [lab for site in named for lab in partition.deal(resplit(partition.drawn(site, settings)), settings)]
     return sorted(labs, key=lambda lab: lab.name)
 
 

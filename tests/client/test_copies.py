@@ -5,9 +5,10 @@ from PIL import Image, ImageEnhance
 
 from fedleaf_client.photos import split
 from fedleaf_client.photos.collection import grouped, read_collection
-from fedleaf_common.config import Settings
+from fedleaf_common.config import Plan, Settings
 from fedleaf_common.progress import Progress
 from fedleaf_simulations import sites
+from fedleaf_simulations.partition import deal
 from support import fill, noise, put
 
 CHANGES = {
@@ -68,7 +69,12 @@ def copied(tmp_path_factory):
 
 def test_a_group_stays_whole_in_every_split_fold_and_deal(copied):
     drawn = split.split(copied)
-    for lab in (drawn, split.fold(copied, 1, 3), *split.deal(drawn, 4)):
+    for lab in (
+        drawn,
+        split.fold(copied, 1, 3),
+        *deal(drawn, Plan(labs_per_site=4)),
+        *deal(drawn, Plan(labs_per_site=4, partition="dirichlet")),
+    ):
         assert set(Counter((p.path.stem.partition("+")[0], p.side) for p in lab.photos).values()) == {3}
     assert [len(drawn.on(side)) / 450 for side in ("validation", "test")] == pytest.approx([0.15, 0.2], abs=0.08)
 

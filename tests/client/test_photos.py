@@ -1,7 +1,6 @@
 import shutil
 from collections import Counter
 
-import numpy as np
 import pytest
 from PIL import Image
 
@@ -113,17 +112,3 @@ def test_a_test_photo_takes_no_part_in_validation(tmp_path):
     shutil.copytree(tmp_path / "val", tmp_path / "test")
     (lab,), _ = split.separate(sites.read_labs([tmp_path], Settings(), Progress()), set())
     assert (len(lab.on("validation")), len(lab.on("test"))) == (0, 3)
-
-
-def test_no_lab_is_dealt_a_class_only_to_validate_on(tmp_path):
-    labs = split.deal(read(fill(tmp_path, {"a": 30, "b": 30} | {f"rare {i}": 3 for i in range(30)})), 3)
-    for lab in labs:
-        assert {photo.label for photo in lab.on("validation")} <= {photo.label for photo in lab.on("train")}
-
-
-def test_a_site_is_dealt_evenly_and_its_test_photos_are_shared(tmp_path):
-    site = read(fill(tmp_path, {"a": 30, "b": 30}))
-    labs = split.deal(site, 3)
-    assert sorted(photo.digest for lab in labs for photo in lab.on("train")) == [p.digest for p in site.on("train")]
-    assert np.ptp([len(lab.on("train")) for lab in labs]) <= 1
-    assert all(lab.on("test") == site.on("test") for lab in labs)

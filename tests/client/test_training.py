@@ -10,9 +10,9 @@ import torch
 import support
 from fedleaf_client import verdict
 from fedleaf_client.photos.collection import Photo, read_collection
-from fedleaf_client.training import pretrained, stages
+from fedleaf_client.training import layers, pooling, pretrained, stages
 from fedleaf_client.training.batches import round_batches
-from fedleaf_client.training.device import pick_hardware
+from fedleaf_client.training.device import Hardware, pick_hardware
 from fedleaf_client.training.learner import Learner
 from fedleaf_common import files
 from fedleaf_common.errors import FedleafError
@@ -147,3 +147,29 @@ def test_the_cache_leaves_the_disk_its_reserve_and_gives_space_back(lab, tmp_pat
     monkeypatch.undo()
     one_round(lab, tmp_path / "cache", cache_gb=whole / 8e9)
     assert 0 < used() <= whole / 8
+
+
+@pytest.mark.parametrize(("name", "size"), [("mobilenetv3_large_100", 64), ("efficientnet_b0", 72)])
+def test_the_faster_layers_give_pytorchs_own_gradients(name, size, monkeypatch):
+    torch.manual_seed(0)
+    network, pictures = timm.create_model(name, num_classes=0).double().eval(), torch.randn(2, 3, size, size).double()
+    gradients = []
+    for _ in range(2):
+        trunk, tail = stages.cut(copy.deepcopy(network), MemberRecipe(backbone=name, tail_stages=3))
+        tail(trunk(pictures)).square().sum().log().backward()
+        gradients.append({name: weight.grad for name, weight in tail.named_parameters() if weight.requires_grad})
+        monkeypatch.setattr(layers, "speed_up", lambda tail: None)
+        monkeypatch.setattr(pooling, "place_mean", lambda maps: maps.mean((2, 3), keepdim=True))
+    assert list(gradients[0]) == list(gradients[1]), "their order is that of the stored offsets"
+    torch.testing.assert_close(*gradients, rtol=1e-7, atol=1e-12)
+
+
+def test_features_that_fit_the_device_never_reach_the_disk(lab, tmp_path, monkeypatch):
+    def stored(name):
+        return [path.stat().st_size for path in (tmp_path / name).rglob("*.safetensors")]
+
+    expected = one_round(lab, tmp_path / "disk")
+    for name, share in (("all", 1), ("half", 0.5)):
+        monkeypatch.setattr(Hardware, "cache_bytes", lambda _, share=share: int(share * sum(stored("disk"))))
+        assert np.array_equal(one_round(lab, tmp_path / name), expected)
+    assert len(stored("all")) == 0 < len(stored("half")) < len(stored("disk"))

@@ -121,3 +121,10 @@ def test_a_tail_that_only_two_labs_train_is_never_summed(tmp_path):
 def test_a_round_that_no_lab_completes_is_not_counted(tmp_path):
     with pytest.raises(FedleafError, match="Too few labs completed round 1"):
         Scripted(tmp_path, labs_named("x", alter=crashing)).coordinate()
+
+
+def test_the_median_ignores_one_lab_that_pulls_the_other_way(tmp_path):
+    labs = labs_named("abc")
+    labs["b"].weight, labs["c"].change = 2, -4 * CHANGE
+    state = Scripted(tmp_path, labs).coordinate(rounds=1, method="median")
+    assert np.allclose(state.current.offsets["net"], CHANGE, atol=1e-5)

@@ -116,8 +116,8 @@ def test_one_lab_alone_works_and_its_federation_matches_its_yardstick(unbroken, 
 def test_a_lab_that_diverges_once_is_left_out_once_and_alone_can_be_exported(unbroken, recipe, tmp_path, monkeypatch):
     train, failed = Learner.train, []
 
-    def diverge_once(learner, offsets, number, heads):
-        changes, loss = train(learner, offsets, number, heads)
+    def diverge_once(learner, offsets, number, heads, **options):
+        changes, loss = train(learner, offsets, number, heads, **options)
         if (learner.collection.name, number) == ("south", 2) and not failed:
             failed.append(number)
             changes[MOBILENET][0] = np.nan

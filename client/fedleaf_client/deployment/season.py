@@ -68,7 +68,7 @@ def photos_for(season: Season, collection: Collection, *, begun: bool, keeps_val
     (collection,) = grouped([collection])
     others = (other.folder for other in seasons_in(season.folder.parent) if other.folder != season.folder)
     before = frozenset().union(*map(listing.load_trained, others))
-    drawn = replace(split.split(collection), keeps_validation=keeps_validation)
+    drawn = replace(split.split(collection), spends=False if keeps_validation else None)
     (lab,), trained = split.separate([drawn], before)
     known = {photo.group for photo in drawn.photos if photo.digest in before}
     retired = [photo for photo in drawn.on("validation") if photo.group in known]

@@ -66,8 +66,8 @@ class Photo:
 class Collection:
     """`given` holds the sides that the user made. `notes` tell of anything passed over, apart from the `skipped`.
 
-    `name_notes` tell of near misses with other labs' names. `keeps_validation` forbids training on validation photos
-    even if they are few and we drew them.
+    `name_notes` tell of near misses with other labs' names. `spends`, if set, overrules the split on whether
+    the finishing rounds train on the validation photos.
     """
 
     name: str
@@ -79,7 +79,7 @@ class Collection:
     notes: tuple[str, ...]
     skipped: tuple[Skipped, ...] = ()
     name_notes: tuple[str, ...] = ()
-    keeps_validation: bool = False
+    spends: bool | None = None
     is_grouped: bool = False
 
     def on(self, side: Side) -> list[Photo]:

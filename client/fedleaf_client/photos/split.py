@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from fedleaf_client.photos.collection import Collection, Photo
 from fedleaf_client.photos.filing import Side
-from fedleaf_common.errors import FedleafError
 
 VALIDATION_SHARE = 0.15
 TEST_SHARE = 0.2
@@ -20,7 +19,7 @@ AMPLE_VALIDATION = 300
 def split(collection: Collection) -> Collection:
     """Draw from the training photos each side that the user did not give."""
     photos = (replace(p, side=_draw(p, collection.given)) if p.side == "train" else p for p in collection.photos)
-    lab = _keep_trainable(replace(collection, photos=tuple(photos)), {"validation", "test"} - collection.given)
+    lab = keep_trainable(replace(collection, photos=tuple(photos)), {"validation", "test"} - collection.given)
     return _lend_plot(_lend_plot(lab, "test"), "validation")
 
 
@@ -30,13 +29,14 @@ def fold(collection: Collection, index: int, folds: int) -> Collection:
     for photo in sorted(collection.photos, key=lambda photo: (photo.label, photo.group[::-1])):
         ranks.setdefault(photo.group, len(ranks))
     photos = tuple(replace(p, side="test" if ranks[p.group] % folds == index else "train") for p in collection.photos)
-    return _keep_trainable(split(replace(collection, photos=photos, given=frozenset({"train", "test"}))), {"test"})
+    return keep_trainable(split(replace(collection, photos=photos, given=frozenset({"train", "test"}))), {"test"})
 
 
 def spends_validation(collection: Collection) -> bool:
     """Whether the finishing rounds train on the validation photos. A user's own val/ is never trained on."""
-    drawn = "validation" not in collection.given and not collection.keeps_validation
-    return drawn and 0 < len(collection.on("validation")) < AMPLE_VALIDATION
+    if collection.spends is not None:
+        return collection.spends
+    return "validation" not in collection.given and 0 < len(collection.on("validation")) < AMPLE_VALIDATION
 
 
 def separate(labs: Sequence[Collection], trained_before: Set[str]) -> tuple[list[Collection], set[str]]:
@@ -54,26 +54,6 @@ def separate(labs: Sequence[Collection], trained_before: Set[str]) -> tuple[list
     ]
     seen = [*(photo for lab in labs for photo in lab.on("train")), *_spent(labs)]
     return labs, {*trained_before, *(photo.digest for photo in seen)}
-
-
-def deal(collection: Collection, labs: int) -> list[Collection]:
-    """Deal a site's groups evenly to several labs, class by class. They all keep the site's test photos."""
-    if labs == 1:
-        return [collection]
-    dealt = sorted((p for p in collection.photos if p.side != "test"), key=lambda p: (p.side, p.label, p.digest))
-    turns: dict[object, int] = {}
-    owners = [turns.setdefault(p.group if collection.is_grouped else i, len(turns)) % labs for i, p in enumerate(dealt)]
-    hands = [
-        replace(
-            collection,
-            name=f"{collection.name}-{lab + 1}",
-            photos=(*(p for p, owner in zip(dealt, owners, strict=True) if owner == lab), *collection.on("test")),
-        )
-        for lab in range(labs)
-    ]
-    if any(len({photo.label for photo in hand.on("train")}) < 2 for hand in hands):
-        raise FedleafError(f"{collection.name} has too few photos for {labs} labs. Lower --labs-per-site.")
-    return [_keep_trainable(hand, {"validation"} - hand.given) for hand in hands]
 
 
 def _retire(collection: Collection, trained: Set[str]) -> Collection:
@@ -99,7 +79,7 @@ def _spent(labs: Sequence[Collection]) -> list[Photo]:
     return [photo for lab in labs if spends_validation(lab) for photo in lab.on("validation")]
 
 
-def _keep_trainable(collection: Collection, drawn: Set[str]) -> Collection:
+def keep_trainable(collection: Collection, drawn: Set[str]) -> Collection:
     """An exception to stability: a class with no training photo gets a group back from the sides that we drew."""
     trainable, returned = {photo.label for photo in collection.on("train")}, set()
     for photo in collection.photos:

@@ -1,9 +1,10 @@
-"""Trunk output on disk, so that a photo's view passes through each trunk once."""
+"""Trunk output on the device or on disk, so that a photo's view passes through each trunk once."""
 
 from contextlib import suppress
 from pathlib import Path
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -13,34 +14,47 @@ from fedleaf_common import files
 class TrunkCache:
     """A bounded store that never changes a result: what does not fit, or cannot be read back, is computed again.
 
-    It never takes the last of a disk, and gives space back when something else does.
+    It never takes the last of a disk, and gives space back when something else does. The first `device_bytes` stay
+    where they were computed, and never reach the disk.
     """
 
-    def __init__(self, folder: Path, limit_bytes: int) -> None:
-        self._folder = folder
-        self._room = limit_bytes - sum(path.stat().st_size for path in self._stored())
-        self.full = self._room <= 0
+    def __init__(self, folder: Path, limit_bytes: int, device_bytes: int = 0, sharers: int = 1) -> None:
+        self._folder, self._device_room = folder, device_bytes // sharers
+        self._held: dict[str, Tensor] = {}
+        self._room = (limit_bytes - sum(path.stat().st_size for path in self._stored())) // sharers
+        self._disk_full = self._room <= 0
         self.make_way()
 
+    @property
+    def full(self) -> bool:
+        return self._disk_full and not self._device_room
+
     def has(self, key: str) -> bool:
-        return self._path(key).exists()
+        return key in self._held or self._path(key).exists()
 
     def get(self, key: str) -> Tensor | None:
+        if key in self._held:
+            return self._held[key]
         try:
             return safetensors.torch.load(self._path(key).read_bytes())["features"]
         except (OSError, SafetensorError):
             return None
 
     def put(self, key: str, features: Tensor) -> None:
-        if self.full:
+        if features.nbytes <= self._device_room:
+            self._held[key] = features.clone(memory_format=torch.contiguous_format)
+            self._device_room -= features.nbytes
             return
-        data, path = safetensors.torch.save({"features": features.contiguous()}), self._path(key)
+        self._device_room = 0
+        if self._disk_full:
+            return
+        data, path = safetensors.torch.save({"features": features.cpu().contiguous()}), self._path(key)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self.full = len(data) > min(self._room, files.spare_bytes(self._folder))
-            self._room -= 0 if self.full else path.write_bytes(data)
+            self._disk_full = len(data) > min(self._room, files.spare_bytes(self._folder))
+            self._room -= 0 if self._disk_full else path.write_bytes(data)
         except OSError:
-            self.full = True
+            self._disk_full = True
             with suppress(OSError):
                 path.unlink()
 
@@ -49,7 +63,7 @@ class TrunkCache:
         with suppress(OSError):
             owed = -min(self._room, files.spare_bytes(self._folder))
             for path in sorted(self._stored(), key=lambda path: -path.stat().st_mtime) if owed > 0 else ():
-                size, self.full = path.stat().st_size, True
+                size, self._disk_full = path.stat().st_size, True
                 path.unlink()
                 self._room += size
                 if (owed := owed - size) <= 0:

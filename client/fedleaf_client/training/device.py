@@ -23,6 +23,10 @@ class Hardware:
         """CUDA's fused attention adds up its gradients in no fixed order."""
         return sdpa_kernel(SDPBackend.MATH) if self.device.type == "cuda" else nullcontext()
 
+    def cache_bytes(self) -> int:
+        """Half of what a GPU has free. On a CPU, the system's own cache of the disk does that job."""
+        return torch.cuda.mem_get_info()[0] // 2 if self.device.type == "cuda" else 0
+
     def __str__(self) -> str:
         return f"{self.device.type} in {str(self.dtype).removeprefix('torch.')}"
 

@@ -36,8 +36,9 @@ class Tap(NamedTuple):
 
     @property
     def signs_by_trunk(self) -> bool:
-        """A trunk has not seen the lab's photos, so it treats new ones as it does those. ECNN has no trunk to use."""
-        return self.backbone.member.tail_stages > 0 and self.backbone.member.backbone != ECNN
+        """A trunk has not seen the lab's photos, so it treats new ones as it does those. Some backbones have none."""
+        member = self.backbone.member
+        return member.tail_stages > 0 and member.backbone != ECNN and not member.whole
 
 
 class Body(nn.Module):

@@ -80,20 +80,24 @@ class Learner:
         """Every view that the run will ask for, the most used first."""
         plan, wings = self.workshop.plan, [wing for wing in (self.common_wing, self.own_wing) if wing]
         rounds = range(1, plan.rounds + 1) if plan.alone or not plan.epsilon else ()
-        views = [view for wing in wings for number in rounds for batch in self._batches(wing, number) for view in batch]
+        views = [view for wing in wings for number in rounds for batch in self.batches(wing, number) for view in batch]
         private = self.collection.on("train") if plan.epsilon else []
         views += [View(wing.viewer, photo) for wing in wings for photo in (*self.validation, *private)]
         views += [view for alike in self.head_views() for view in alike] if self.workshop.design.fits_heads else []
         views += [View(wing.viewer, photo, exact=True) for wing in wings for photo in self.collection.on("test")]
         return list(dict.fromkeys(views))
 
-    def train(self, offsets: Offsets, number: int, heads: Heads) -> tuple[dict[str, Floats], float]:
+    def train(
+        self, offsets: Offsets, number: int, heads: Heads, *, alone: bool = False
+    ) -> tuple[dict[str, Floats], float]:
         """Run round `number` from `offsets`, updating `heads`. Returns each tail's change, and the mean loss."""
+        plan = self.workshop.plan
+        proximal = plan.proximal if plan.method == "fedprox" and not alone else 0
         changes, losses = {}, []
         for name, offset in offsets.items():
             backbone = self.workshop.backbones[name]
             backbone.load_offset(offset)
-            losses += self._train_member(name, self._batches(self.wing_of(name), number), number, heads)
+            losses += self._train_member(name, self.batches(self.wing_of(name), number), number, heads, proximal)
             changes[name] = backbone.change_from(offset)
         return changes, float(torch.stack(losses).mean())
 
@@ -119,12 +123,14 @@ class Learner:
     def truth(self, photos: Sequence[Photo]) -> Integers:
         return np.array([photo.label for photo in photos], np.int64)
 
-    def _batches(self, wing: Wing, number: int) -> list[list[View]]:
+    def batches(self, wing: Wing, number: int) -> list[list[View]]:
         seed = derive_seed(self.workshop.plan.seed, self._seed_name)
         batches = round_batches([*self.training_photos(number), *wing.extra], wing.recipe, number, seed)
         return [[View(wing.viewer, photo, view) for photo, view in batch] for batch in batches]
 
-    def _train_member(self, name: str, batches: list[list[View]], number: int, heads: Heads) -> list[Tensor]:
+    def _train_member(
+        self, name: str, batches: list[list[View]], number: int, heads: Heads, proximal: float
+    ) -> list[Tensor]:
         """The loss covers only classes of which the lab has photos, so it never argues against the others."""
         backbone, training, plan = self.workshop.backbones[name], self.wing_of(name).recipe.training, self.workshop.plan
         pace = schedule.pace(number, plan.rounds)
@@ -137,6 +143,7 @@ class Learner:
         ]
         optimiser = torch.optim.Adam(groups, fused=True)
         chance = torch.Generator().manual_seed(derive_seed(plan.seed, self._seed_name, name, number))
+        starts = [(w, w.detach().clone()) for w in (*tail, *backbone.projection.parameters())] if proximal else []
         losses = []
         for batch in batches:
             embedding = self.embed(name, batch)
@@ -145,6 +152,9 @@ class Learner:
             targets = torch.tensor([self.own.index(view.photo.label) for view in batch], device=logits.device)
             loss = nn.functional.cross_entropy(logits, targets, label_smoothing=training.label_smoothing)
             loss.backward()  # type: ignore[no-untyped-call]
+            for weight, start in starts:  # FedProx (Li et al., 2020): the gradient of mu/2 times the squared change.
+                assert weight.grad is not None
+                weight.grad.add_(weight.detach() - start, alpha=proximal)
             optimiser.step()
             optimiser.zero_grad()
             losses.append(loss.detach())

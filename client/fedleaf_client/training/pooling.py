@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedleaf_client.diagnosis.metadata import HEAT_SIDE
+from fedleaf_client.training.layers import place_mean
 
 CELLS = HEAT_SIDE**2
 _PULL = 0.25
@@ -16,7 +17,7 @@ class Pool(nn.Module):
     """The mean over a convolutional map's places, as a map of one place."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        return nn.functional.adaptive_avg_pool2d(maps, 1)
+        return place_mean(maps)
 
     def by_cell(self, maps: Tensor) -> Tensor:
         """What `forward` would give if the whole picture were like one cell, for each cell along the second axis."""

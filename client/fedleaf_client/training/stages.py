@@ -19,6 +19,7 @@ from timm.models import (
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from fedleaf_client.training import layers
 from fedleaf_client.training.ecnn import Ecnn
 from fedleaf_client.training.pooling import Pool, TokenPool
 from fedleaf_common.errors import FedleafError
@@ -28,7 +29,7 @@ from fedleaf_common.recipe import MemberRecipe
 def cut(network: Any, member: MemberRecipe) -> tuple[nn.Sequential, nn.Sequential]:
     """The trunk, from a normalised picture, and the tail, up to the embedding. Changes `network`.
 
-    With no tail stages, the trunk is the whole network.
+    With no tail stages, the trunk is the whole network, and with `whole` the tail is.
     """
     pretrained = not isinstance(network, Ecnn)
     if pretrained:
@@ -40,6 +41,8 @@ def cut(network: Any, member: MemberRecipe) -> tuple[nn.Sequential, nn.Sequentia
     trunk = nn.Sequential(*stem, *stages[:first])
     if not member.tail_stages:
         return trunk.extend(nn.Sequential(*end)).requires_grad_(False), nn.Sequential()
+    if member.whole:
+        return nn.Sequential(), nn.Sequential(*stem, *stages, *end)
     if isinstance(network, VisionTransformer):
         trunk.append(_MergePatches(network.num_prefix_tokens, network.patch_embed.grid_size))
     late = OrderedDict((f"stage{i + 1}", stage) for i, stage in enumerate(stages) if i >= first)
@@ -50,6 +53,8 @@ def cut(network: Any, member: MemberRecipe) -> tuple[nn.Sequential, nn.Sequentia
         depthwise = isinstance(module, nn.Conv2d) and module.groups == module.in_channels > 1
         if depthwise or isinstance(module, nn.BatchNorm2d):
             module.requires_grad_(False)
+    if pretrained:
+        layers.speed_up(tail)
     return trunk, tail
 
 

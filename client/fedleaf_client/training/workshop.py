@@ -23,9 +23,10 @@ _TRUNK_BATCH = {"cpu": 4, "cuda": 16}
 class Stock:
     """One copy of each backbone, however many labs use it."""
 
-    def __init__(self, settings: Settings, cache_folder: Path) -> None:
-        self.settings, self.cache = settings, TrunkCache(cache_folder, int(settings.cache_gb * 1e9))
-        self.hardware = pick_hardware(settings.device, bfloat16=settings.bfloat16)
+    def __init__(self, settings: Settings, cache_folder: Path, sharers: int = 1) -> None:
+        """`sharers` counts the processes that divide the cache's limits among them."""
+        self.settings, self.hardware = settings, pick_hardware(settings.device, bfloat16=settings.bfloat16)
+        self.cache = TrunkCache(cache_folder, int(settings.cache_gb * 1e9), self.hardware.cache_bytes(), sharers)
         self._backbones: dict[MemberRecipe, Backbone] = {}
 
     def backbone(self, member: MemberRecipe) -> Backbone:
@@ -64,13 +65,19 @@ class Workshop:
         return [view for view in distinct if self._lacking([view])]
 
     def features(self, name: str, views: Sequence[View]) -> Tensor:
-        """One trunk's output for a batch, on the device."""
+        """One trunk's output for a batch, on the device. A view that is new is cached for the other trunks too."""
         self._cache.make_way()
         found = {view: kept for view in views if (kept := self._cache.get(self._key(name, view))) is not None}
         missing = [view for view in views if view not in found]
         for batch in self._batches(missing):
-            found.update(zip(batch, self._compute(name, batch, self._pixels(batch)), strict=True))
-        stacked = torch.stack([found[view] for view in views]).to(self.hardware.device)
+            pixels = self._pixels(batch)
+            found.update(zip(batch, self._compute(name, batch, pixels), strict=True))
+            for other in [] if self._cache.full else self._lacking(batch):
+                self._compute(other, batch, pixels)
+        rows, device = [found[view] for view in views], self.hardware.device
+        stacked = torch.stack([row.to(device) for row in rows] if len({row.device for row in rows}) > 1 else rows).to(
+            device
+        )
         return stacked.permute(0, 3, 1, 2) if stacked.ndim == 4 else stacked
 
     def _lacking(self, views: Sequence[View]) -> list[str]:
@@ -92,7 +99,7 @@ class Workshop:
         exact = views[0].exact
         with torch.no_grad(), self.hardware.autocast(exact=exact):
             output = self.backbones[name].features(pixels)[: len(views)]
-        output = output.to("cpu", torch.float32 if exact else self.hardware.dtype)
+        output = output.to(torch.float32 if exact else self.hardware.dtype)
         rows = list(output.permute(0, 2, 3, 1) if output.ndim == 4 else output)
         for view, row in zip(views, rows, strict=True):
             self._cache.put(self._key(name, view), row)

@@ -48,6 +48,45 @@ def differences(results: Results) -> str | None:
     return _chart(draw, 8, 0.9 + 0.26 * len(gains)) if gains else None
 
 
+def holdings(results: Results) -> str | None:
+    """Who holds what: each lab's training and validation photos of each class."""
+    held = [
+        {f"{' + '.join(lab.crops)}: {label}": info.train + info.validation for label, info in lab.classes.items()}
+        for lab in results.labs.values()
+    ]
+    classes = list(dict.fromkeys(name for own in held for name in own))
+    counts = np.array([[own.get(name, 0) for name in classes] for own in held])
+
+    def draw(axes: Axes) -> None:
+        rows, columns = counts.nonzero()
+        axes.scatter(
+            columns, rows, 6 + 150 * counts[rows, columns] / counts.max(), _COLOURS["federated"], lw=0, zorder=2
+        )
+        axes.set_xticks(
+            range(len(classes)), [name[-36:] for name in classes], rotation=60, ha="right", rotation_mode="anchor"
+        )
+        axes.set_yticks(
+            range(len(held)), [f"{name} ({total})" for name, total in zip(results.labs, counts.sum(1), strict=True)]
+        )
+        axes.set(xlim=(-0.7, len(classes) - 0.3), ylim=(len(held) - 0.3, -0.7))
+        axes.set_title(f"The largest dot is {counts.max()} photos", fontsize=9)
+
+    return _chart(draw, max(5, 3 + 0.27 * len(classes)), 2.6 + 0.23 * len(held)) if len(held) > 1 else None
+
+
+def race(curves: Mapping[str, tuple[list[float], list[float]]]) -> bytes:
+    """Accuracy against time, ours first, as an SVG file."""
+
+    def draw(axes: Axes) -> None:
+        for (name, curve), colour in zip(curves.items(), _COLOURS.values(), strict=True):
+            axes.plot(*curve, marker=".", color=colour, label=name)
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.set(xlim=0, xlabel="Seconds from the start, with a dot for each round", ylabel="Mean test accuracy")
+        axes.legend(loc="lower right")
+
+    return _svg(draw, 7, 3)
+
+
 def contest(comparison: Comparison) -> str:
     """Each fold's or seed's accuracy, with their mean and deviation."""
     rows = comparison.rows
@@ -119,10 +158,14 @@ def roc_curves(evaluation: Evaluation, title: str) -> str | None:
 
 
 def _chart(draw: Callable[[Axes], None], width: float, height: float) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(_svg(draw, width, height)).decode()}"
+
+
+def _svg(draw: Callable[[Axes], None], width: float, height: float) -> bytes:
     svg = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its own fonts.
         figure = Figure((width, height), layout="constrained")
         draw(figure.subplots())
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+    return svg.getvalue()

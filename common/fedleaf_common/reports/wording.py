@@ -4,12 +4,20 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal
 
+from fedleaf_common.config import Plan
 from fedleaf_common.design import FROZEN
 from fedleaf_common.results import Comparison, Evaluation, LabResult, Results, RoundSummary, Source, Succession
 
 Tone = Literal["good", "bad", "level"]
 
 _FEW_PHOTOS = 10
+_METHODS = {
+    "pooled": "backbones trained on all labs' photos in one place",
+    "fedavg": "plain FedAvg with local heads",
+    "fedprox": "FedProx with local heads",
+    "whole": "training the whole backbones",
+    "median": "the coordinate median of the labs' changes",
+}
 
 
 def percent(share: float | None) -> str:
@@ -117,11 +125,22 @@ def overall(results: Results) -> str:
     kind = "generated leaves" if results.generated else "test photos"
     text = f"Mean accuracy on {kind}: {percent(fmean(federated))} federated"
     text += f", {percent(fmean(alone))} alone." if alone else "."
+    if method := _METHODS.get(results.plan.method):
+        text += f" Here “federated” stands for a baseline: {method}."
     if all(lab.shares_classes_with == [] for lab in results.labs.values()):
         text += " No two labs have a class in common, so expect little from federation."
     if results.continued and alone:
         text += " The federation went on from an earlier run while each lab alone began afresh, so it trained longer."
     return text
+
+
+def experiment(plan: Plan) -> str:
+    lines = {
+        f"Partition: {plan.partition}, with a skew of {plan.strength:.3g}.": plan.partition != "even",
+        f"Each round asked {plan.share:.0%} of the labs.": plan.share < 1,
+        f"A lab dropped out of a round with a chance of {plan.dropouts:.0%}.": plan.dropouts,
+    }
+    return " ".join(line for line, holds in lines.items() if holds)
 
 
 def succession(outcome: Succession) -> str:

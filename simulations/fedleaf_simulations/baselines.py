@@ -1,0 +1,68 @@
+"""The methods to compare fedleaf's with. Each is the same run, with as little changed as makes it that method."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fedleaf_client.photos.collection import Collection
+from fedleaf_client.photos.split import spends_validation
+from fedleaf_common.config import Settings
+from fedleaf_common.design import Design
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.recipe import Recipe
+
+POOL = ".pooled"
+"""The lab that holds all photos, and is the only one to train."""
+
+_WHOLE_RATE = 2e-4
+
+
+def settled(settings: Settings) -> Settings:
+    """With the settings that its method implies."""
+    method = settings.method
+    conflicts = {
+        "--masking, since it needs each lab's own values": settings.masking and method in ("pooled", "median"),
+        "--epsilon": settings.epsilon and method in ("pooled", "fedprox", "whole", "median"),
+        "--local-heads, --share or --dropouts": method == "pooled"
+        and (settings.local_heads or settings.share < 1 or settings.dropouts),
+    }
+    for other, found in conflicts.items():
+        if found:
+            raise FedleafError(f"--method {method} does not go with {other}. Leave one of them out.")
+    if method in ("fedavg", "fedprox"):
+        return settings.model_copy(update={"local_heads": True, "max_server_step": 1.0})
+    return settings.model_copy(update={"alone": settings.alone or method == "alone"})
+
+
+def whole(design: Design) -> Design:
+    def uncut(recipe: Recipe) -> Recipe:
+        members = (
+            m.model_copy(
+                update={"whole": True, "max_weights": None, "learning_rate": min(m.learning_rate, _WHOLE_RATE)}
+            )
+            for m in recipe.members
+        )
+        return recipe.model_copy(update={"members": tuple(members)})
+
+    return Design(uncut(design.own), design.common and uncut(design.common))
+
+
+def pool(labs: Sequence[Collection], designs: Sequence[Design]) -> tuple[Collection, Design]:
+    """One lab with all the labs' classes and photos, and as many steps a round as they take together."""
+    if len(set(designs)) > 1 or designs[0].common:
+        raise FedleafError("--method pooled needs one recipe for all labs. Give --recipe.")
+    classes = dict(sorted({leaf_class.key: leaf_class for lab in labs for leaf_class in lab.classes}.items()))
+    labels, spends = {key: label for label, key in enumerate(classes)}, any(map(spends_validation, labs))
+    photos = [
+        replace(photo, label=labels[lab.classes[photo.label].key])
+        for lab in labs
+        for photo in lab.photos
+        if photo.side == "train" or (photo.side == "validation" and spends_validation(lab) == spends)
+    ]
+    photos.sort(key=lambda photo: (photo.digest, photo.label))
+    together = replace(labs[0], name=POOL, classes=tuple(classes.values()), photos=tuple(photos), spends=spends)
+    recipe = designs[0].own
+    training = recipe.training
+    passes = (math.ceil(len(lab.photos) / training.batch_size) for lab in labs)
+    steps = sum(min(max(one, training.min_steps), training.max_steps) for one in passes)
+    return together, Design(recipe.model_copy(update={"training": training.model_copy(update={"max_steps": steps})}))

@@ -1,0 +1,1 @@
+"""`fedleaf bench`: our simulation against Flower's own with ordinary PyTorch, each in a fresh process."""

@@ -1,0 +1,134 @@
+"""Our side: the product's own simulation, with a stopwatch on it.
+
+python -m fedleaf_simulations.bench.ours TASK FOLDER STARTED
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from fedleaf_client.photos import split
+from fedleaf_client.photos.collection import Collection
+from fedleaf_client.training.backbone import Backbone
+from fedleaf_client.training.learner import Learner
+from fedleaf_client.training.views import View
+from fedleaf_common import files, updates
+from fedleaf_common.arrays import Floats
+from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import Recipe, load_recipe
+from fedleaf_common.secure_sum.terms import MIN_LABS
+from fedleaf_simulations import simulate, staging
+from fedleaf_simulations.bench.records import Ours, Task
+from fedleaf_simulations.staging import Order, Trial
+
+RESULT_FILE = "ours.json"
+_MASKED_ROUNDS = 4
+_BATCH = 32
+
+
+def recipe() -> Recipe:
+    """The default recipe's MobileNetV3 alone."""
+    default = load_recipe("default")
+    return default.model_copy(update={"members": default.members[:1]})
+
+
+def resplit(site: Collection) -> Collection:
+    """The peer never trains on validation photos, so here we do not either."""
+    return replace(split.split(site), spends=False)
+
+
+def _run(task: Task, folder: Path, started: float) -> Ours:
+    quiet, name = Progress(quiet=True), task.backbone
+    order = Order(task.photos, folder / "run", task.settings, trial=Trial(recipe(), resplit, folder / "cache"))
+    stage, seconds, worked, kept = staging.stage(order, quiet), [], [], []
+    with _stopwatch() as spent:
+
+        def on_round(number: int, offsets: Mapping[str, Floats]) -> None:
+            seconds.append(time.time() - started)
+            worked.append(spent["work"] - spent["copying"])
+            kept.append(offsets[name].astype(updates.OFFSET))
+
+        results = simulate.perform(stage, quiet, on_round)
+    marks, masked = list[float](), task.settings.model_copy(update={"masking": True, "rounds": _MASKED_ROUNDS})
+    if len(stage.learners) >= MIN_LABS:
+        again = staging.stage(replace(order, out=folder / "masked", settings=masked), quiet)
+        simulate.perform(again, quiet, lambda number, offsets: marks.append(time.time()))
+    return Ours(
+        seconds=seconds,
+        accuracy=[_accuracy(stage.learners, name, offset) for offset in kept],
+        hardware=str(stage.learners[0].workshop.hardware),
+        bare_seconds=median(sum(_bare(learner, name) for learner in stage.learners) for _ in range(3)),
+        coordination_seconds=median(np.diff(seconds) - np.diff(worked)),
+        masked_seconds=median(np.diff(marks)) if marks else None,
+        upload_bytes=max(lab.upload_bytes_per_round for lab in results.labs.values()),
+        download_bytes=max(lab.download_bytes_per_round for lab in results.labs.values()),
+    )
+
+
+@contextmanager
+def _stopwatch() -> Iterator[dict[str, float]]:
+    """The time in training and validation, and the part of it that only moves weights about."""
+    spent = dict.fromkeys(("work", "copying"), 0.0)
+
+    def timed(method: Callable[..., Any], kind: str) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            spent[kind] -= time.perf_counter()
+            try:
+                return method(*arguments, **options)
+            finally:
+                spent[kind] += time.perf_counter()
+
+        return call
+
+    kinds = {"work": (Learner, ("train", "logits")), "copying": (Backbone, ("load_offset", "change_from"))}
+    with ExitStack() as patches:
+        for kind, (owner, methods) in kinds.items():
+            for method in methods:
+                patches.enter_context(patch.object(owner, method, timed(getattr(owner, method), kind)))
+        yield spent
+
+
+def _bare(learner: Learner, name: str) -> float:
+    """The seconds that a round's batches take through the tail and back, with their features at hand."""
+    backbone, hardware = learner.workshop.backbones[name], learner.workshop.hardware
+    batches = [learner.workshop.features(name, views) for views in learner.batches(learner.own_wing, 1)]
+    started = time.perf_counter()
+    for features in batches:
+        backbone.zero_grad()
+        with hardware.autocast(exact=False):
+            embedding = backbone.tail(features)
+        backbone.projection(embedding.float()).square().mean().backward()
+    if hardware.device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+@torch.no_grad()
+def _accuracy(learners: Sequence[Learner], name: str, offset: Floats) -> float:
+    """As the peer is scored: afterwards, in float32, and over the classes that any lab trained."""
+    first, tests = learners[0], {learner: learner.collection.on("test") for learner in learners}
+    backbone, distinct = first.workshop.backbones[name], {p.digest: p for photos in tests.values() for p in photos}
+    backbone.load_offset(offset)
+    views = [View(first.own_wing.viewer, photo, exact=True) for photo in distinct.values()]
+    parts = [backbone.projection(first.embed(name, views[i : i + _BATCH])) for i in range(0, len(views), _BATCH)]
+    projected = dict(zip(distinct, torch.cat(parts).cpu().numpy(), strict=True))
+    trained, scores = {learner.collection.classes[label].key for learner in learners for label in learner.own}, []
+    for learner, photos in ((learner, photos) for learner, photos in tests.items() if photos):
+        known = np.array([leaf_class.key in trained for leaf_class in learner.collection.classes])
+        logits = np.where(known, np.array([projected[photo.digest] for photo in photos]) @ learner.anchors.T, -np.inf)
+        scores.append(float((logits.argmax(1) == learner.truth(photos)).mean()))
+    return fmean(scores)
+
+
+if __name__ == "__main__":
+    given = files.load(Task, Path(sys.argv[1]))
+    files.save(Path(sys.argv[2], RESULT_FILE), _run(given, Path(sys.argv[2]), float(sys.argv[3])))

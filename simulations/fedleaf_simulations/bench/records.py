@@ -1,0 +1,66 @@
+"""What the two sides are told, and what they report."""
+
+from pathlib import Path
+
+from fedleaf_common.config import Settings
+from fedleaf_common.files import Record, Stored
+
+Labelled = list[tuple[Path, int]]
+
+
+class LabPhotos(Record):
+    classes: int
+    train: Labelled
+    validation: Labelled
+    test: Labelled
+
+
+class Task(Stored):
+    """Our side reads `photos` by itself, and the peer is handed the `labs` that result."""
+
+    photos: list[Path]
+    settings: Settings
+    labs: list[LabPhotos]
+    backbone: str
+    weights: Path
+    size: int
+    batch_size: int
+
+
+class Curve(Stored):
+    """After each round: the seconds since the process was started, and the mean test accuracy over labs."""
+
+    seconds: list[float]
+    accuracy: list[float] = []
+
+
+class Ours(Curve):
+    """A typical round's seconds: in bare passes, outside training and validation, and if masked."""
+
+    hardware: str
+    bare_seconds: float
+    coordination_seconds: float
+    masked_seconds: float | None
+    upload_bytes: int
+    download_bytes: int
+
+
+class Bench(Stored):
+    """Each speedup is the peer's time over ours. That to its best accuracy is 0 if we never reach it."""
+
+    round_speedup: float
+    time_to_accuracy_speedup: float
+    round_seconds: float
+    peer_round_seconds: float
+    target_accuracy: float
+    seconds_to_target: float | None
+    peer_seconds_to_target: float
+    coordination_share: float
+    bare_share: float
+    peer_runtime: str
+    peer_rate: float
+    peer_validation: dict[float, float]
+    labs: int
+    training_photos: int
+    ours: Ours
+    peer: Curve

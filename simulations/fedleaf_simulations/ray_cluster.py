@@ -1,0 +1,103 @@
+"""Flower's own simulation runtime, on a Ray that contacts nothing outside."""
+
+import importlib.util
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from flwr.app import Context
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from huggingface_hub.constants import HF_HOME
+from platformdirs import user_cache_path
+
+from fedleaf_common.errors import FedleafError
+
+
+def has_ray() -> bool:
+    return importlib.util.find_spec("ray") is not None
+
+
+def require_ray() -> None:
+    if not has_ray():
+        raise FedleafError("Ray is not installed. Run `pip install '.[ray]'` in fedleaf's folder, or leave out --ray.")
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[list[dict[str, float]]]:
+    """Join a cluster, or start one on loopback. Yields each machine's resources."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "0"
+    if address:
+        _require_reachable(address)
+    else:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    ray: Any = importlib.import_module("ray")
+    with TemporaryDirectory() as home:
+        # Without this file in its home, Ray asks the cloud providers' metadata addresses where it is running.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        caches = {"HF_HOME": HF_HOME, "XDG_CACHE_HOME": str(user_cache_path()), "PYTHONPATH": os.pathsep.join(sys.path)}
+        try:
+            with patch.dict(os.environ, {} if address else caches | {"HOME": home, "USERPROFILE": home}):
+                ray.init(address or "local", include_dashboard=False, logging_level=logging.ERROR)
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            raise FedleafError(f"Ray did not start: {error} Check --ray-address, and Ray's version there.") from error
+        try:
+            yield [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        finally:
+            ray.shutdown()
+
+
+def run_apps(main: Callable[[Grid, Context], None], client: ClientApp, nodes: int, *, cpus: int, gpus: float) -> None:
+    """Each worker takes `cpus` and `gpus`. Flower itself would leave `main` waiting after Ctrl-C or a crash."""
+    from flwr.simulation import run_simulation
+
+    server, over, outcome = ServerApp(), threading.Event(), Future[None]()
+
+    def attempt(grid: Grid, context: Context) -> None:
+        try:
+            while len(list(grid.get_node_ids())) < nodes:
+                over.wait(0.05)
+            main(grid, context)
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+        over.set()
+
+    @server.main()
+    def watch(grid: Grid, context: Context) -> None:
+        threading.Thread(target=attempt, args=(grid, context), daemon=True).start()
+        over.wait()
+
+    logging.getLogger("flwr").setLevel(logging.ERROR)
+    try:
+        run_simulation(server, client, nodes, backend_config={"client_resources": {"num_cpus": cpus, "num_gpus": gpus}})
+    finally:
+        over.set()
+    if not outcome.done():
+        raise FedleafError("Ray stopped before the run's end. Run the same command to go on.")
+    outcome.result()
+
+
+def _require_reachable(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if address != "auto":
+            if "/" in address or not (parts.hostname and parts.port):
+                raise ValueError("write it as HOST:PORT, or as auto")
+            socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise FedleafError(
+            f"Cannot reach Ray at {address}: {error}. Give the address that `ray start` printed."
+        ) from error

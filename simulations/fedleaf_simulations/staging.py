@@ -1,0 +1,172 @@
+"""From a command's folders and settings to labs that are ready to answer. The same order always gives the same labs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import ClientAppCallable
+
+from fedleaf_client.app import client_app
+from fedleaf_client.lab import Lab
+from fedleaf_client.photos import split
+from fedleaf_client.photos.collection import Collection
+from fedleaf_client.photos.listing import fingerprint
+from fedleaf_client.protection import masker_for, releases_for
+from fedleaf_client.training.export import Exporter
+from fedleaf_client.training.learner import Learner
+from fedleaf_client.training.pretrained import checked_recipe
+from fedleaf_client.training.workshop import Stock, Workshop
+from fedleaf_common import messages, wire
+from fedleaf_common.config import Settings
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import Recipe
+from fedleaf_common.secure_sum.terms import MIN_LABS
+from fedleaf_simulations import baselines, sites, turnout
+from fedleaf_simulations.grid import PARTITION
+from fedleaf_simulations.run_folder import Earlier, Manifest, RunFolder
+
+_RUN_ID = "simulation"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A run that is only there to be measured. It exports no model, and leaves its `cache` for the next."""
+
+    recipe: Recipe
+    resplit: sites.Resplit
+    cache: Path
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that was asked for. It is small, and is what a worker on another machine is sent."""
+
+    photos: Sequence[Path]
+    out: Path
+    settings: Settings
+    start_from: Path | None = None
+    generated: bool = False
+    trial: Trial | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`trained` holds the digests of all photos that the backbones will have seen. `learners` may end with the pool."""
+
+    order: Order
+    collections: list[Collection]
+    learners: list[Learner]
+    manifest: Manifest
+    trained: set[str]
+    earlier: Earlier | None
+
+    @property
+    def min_labs(self) -> int:
+        return _min_labs(len(self.collections), self.order.settings)
+
+    def asked(self, number: int) -> list[str]:
+        if self.manifest.plan.method == "pooled":
+            return [baselines.POOL]
+        return turnout.sampled([lab.name for lab in self.collections], self.manifest.plan, self.min_labs, number)
+
+    def labs(self, progress: Progress) -> list[Lab]:
+        """Only for a folder that is claimed: labs keep their keys and budgets there."""
+        order, exporter, labs = self.order, Exporter(), []
+        for learner in self.learners:
+            name, masks = learner.collection.name, order.settings.masking
+            home, exports = RunFolder(order.out).home(name), not order.trial and name != baselines.POOL
+            masker = masker_for(learner, _RUN_ID, home=home, min_labs=self.min_labs, accept=dict) if masks else None
+            privacy = releases_for(learner, _RUN_ID, home=home, folder=home)
+            labs.append(
+                Lab(
+                    learner,
+                    home,
+                    exporter if exports else None,
+                    progress,
+                    order.generated,
+                    self.min_labs,
+                    masker,
+                    privacy,
+                )
+            )
+        return labs
+
+
+def stage(order: Order, progress: Progress, workers: int = 1) -> Stage:
+    """Writes nothing in the run's folder."""
+    folder, settings, trial, start_from = RunFolder(order.out), order.settings, order.trial, order.start_from
+    folder.require_usable(order.photos)
+    if start_from and start_from.resolve() == order.out.resolve():
+        raise FedleafError("--from and --out name the same folder. Give the new season its own --out.")
+    earlier = RunFolder(start_from).as_earlier() if start_from else None
+    given = trial.recipe if trial else checked_recipe(settings.recipe) if settings.recipe else None
+    ungrouped = folder.ungrouped_photos()
+    labs = sites.read_labs(order.photos, settings, progress, trial.resplit if trial else split.split, ungrouped)
+    recipe, designs = sites.designs_for(labs, settings, given, earlier)
+    sites.require_sharing(designs, _min_labs(len(labs), settings))
+    labs = [replace(lab, spends=False) if settings.epsilon or designs[lab.name].fits_heads else lab for lab in labs]
+    labs, trained = split.separate(labs, earlier.trained if earlier else set())
+    for line in [] if trial else sites.overview(labs):
+        progress.note(line)
+    progress.note(f"Loading {', '.join(dict.fromkeys(n for design in designs.values() for n in design.backbones))}")
+    stock = Stock(settings, trial.cache if trial else folder.cache, workers)
+    trainers = [
+        (lab, baselines.whole(designs[lab.name]) if settings.method == "whole" else designs[lab.name]) for lab in labs
+    ]
+    learners = [Learner(lab, Workshop(design, stock)) for lab, design in trainers]
+    if settings.method == "pooled":
+        pool, design = baselines.pool(labs, list(designs.values()))
+        learners.append(Learner(pool, Workshop(design, stock)))
+        learners[-1].workshop.plan = settings.plan.model_copy(update={"alone": False})
+    pins = {name: digest for learner in learners for name, digest in learner.workshop.digests.items()}
+    if earlier and not _continues(earlier, pins):
+        raise FedleafError(
+            f"The run in {start_from} used other backbones or weights. Leave out --recipe to use its own."
+        )
+    manifest = Manifest(
+        plan=settings.plan,
+        recipe=recipe,
+        own={lab: design.own for lab, design in designs.items() if design.own != recipe},
+        pins=pins,
+        labs={lab.name: fingerprint(lab) for lab in labs},
+        earlier=earlier.digest if earlier else None,
+        generated=order.generated,
+        grouped=ungrouped is None,
+    )
+    return Stage(order, labs, learners, manifest, trained, earlier)
+
+
+def app_for(ready: Callable[[], tuple[Stage, list[Lab]]]) -> ClientApp:
+    """The ClientApp of a deployment, for whichever lab a node stands for, behind a mod that plays the dropouts."""
+
+    def find_lab(context: Context) -> Lab:
+        return ready()[1][int(context.node_config[PARTITION])]
+
+    def drop_out(message: Message, context: Context, answer: ClientAppCallable) -> Message:
+        if (
+            message.metadata.message_type == messages.Train.message_type
+            and (staged := ready()[0]).manifest.plan.dropouts
+        ):
+            number = wire.fields_of(message.content)["number"]
+            if find_lab(context).name in turnout.dropped(
+                staged.asked(number), staged.manifest.plan, staged.min_labs, number
+            ):
+                return Message(Error(messages.Failure.SILENT.value), reply_to=message)
+        return answer(message, context)
+
+    return client_app(find_lab, mods=[drop_out])
+
+
+def _continues(earlier: Earlier, pins: dict[str, str]) -> bool:
+    """A mixed federation may gain and lose recipes, but no backbone may change under its name."""
+    before = earlier.start.digests
+    kept = before.keys() & pins.keys()
+    return bool(kept) and all(before[name] == pins[name] for name in kept) and (bool(earlier.own) or before == pins)
+
+
+def _min_labs(labs: int, settings: Settings) -> int:
+    """The fewest labs that share a backbone."""
+    return min(MIN_LABS if settings.masking else 2, labs)
