@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/fedleaf demo
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -21,7 +21,8 @@ Layers = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_l
 class MemberRecipe(Record):
     """One backbone. `tail_stages` counts the last stages (blocks, in a transformer) that train.
 
-    `whole` trains all of it instead. `layers` replaces the head's for this member.
+    `whole` trains all of it instead. `max_weights` bounds the weights that train, and so a round's traffic.
+    `layers` replaces the head's for this member.
     """
 
     backbone: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.]*$", max_length=100)
@@ -30,6 +31,7 @@ class MemberRecipe(Record):
     learning_rate: float = Field(5e-4, gt=0, le=0.1)
     layers: Layers | None = None
     whole: bool = False
+    max_weights: int | None = Field(None, ge=1)
 
 
 class Augmentation(Record):

@@ -8,7 +8,6 @@ from pathlib import Path
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
-from fedleaf_client.lab import Lab
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_simulations import ray_cluster, staging
@@ -16,7 +15,7 @@ from fedleaf_simulations.grid import PARTITION
 from fedleaf_simulations.run_folder import RunFolder
 from fedleaf_simulations.staging import Order, Stage
 
-_ready: dict[Path, tuple[Stage, list[Lab]]] = {}
+_ready: dict[Path, Stage] = {}
 
 
 def federate(stage: Stage, server: Callable[[Sequence[int]], ServerApp], progress: Progress) -> None:
@@ -30,7 +29,8 @@ def federate(stage: Stage, server: Callable[[Sequence[int]], ServerApp], progres
             raise FedleafError("No machine of this Ray cluster has a CPU to spare. Add one with `ray start`.")
         progress.note(f"Workers: {workers}, each with {cpus} CPU core{'s' * (cpus > 1)}{' and a GPU' * gpus}")
         ready = partial(_in_worker, stage.order, Path.cwd(), stage.manifest.digest, workers)
-        client = staging.app_for(ready)
+        # Any worker may get a lab's next message, so the lab is read from its folder each time.
+        client = staging.app_for(ready, lambda number: ready().lab(number, Progress()))
         client.query("lab")(partial(_introduce, ready))
 
         def main(grid: Grid, context: Context) -> None:
@@ -39,14 +39,14 @@ def federate(stage: Stage, server: Callable[[Sequence[int]], ServerApp], progres
         ray_cluster.run_apps(main, client, labs, cpus=cpus, gpus=gpus)
 
 
-def _in_worker(order: Order, folder: Path, manifest: str, workers: int) -> tuple[Stage, list[Lab]]:
+def _in_worker(order: Order, folder: Path, manifest: str, workers: int) -> Stage:
     """A worker stages the run once, and then serves any lab."""
     if order.out not in _ready:
         os.chdir(folder)
         staged = staging.stage(order, Progress(quiet=True), workers)
         if staged.manifest.digest != manifest or not RunFolder(order.out).server.is_dir():
             raise FedleafError("It sees other photos, weights or run folders than this machine.")
-        _ready[order.out] = staged, staged.labs(Progress())
+        _ready[order.out] = staged
     return _ready[order.out]
 
 

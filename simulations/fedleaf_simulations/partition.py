@@ -52,7 +52,7 @@ def drawn(site: Collection, experiment: Experiment) -> Collection:
         photos += _take(groups, test)
     for groups in _by_class(_shuffled([p for p in site.photos if p.side != "test"], experiment.partition_seed)):
         total = sum(map(len, groups))
-        if draws_test and total < (train or 1) + draws_test:
+        if draws_test and total <= (train or draws_test):
             raise FedleafError(
                 f"{site.classes[groups[0][0].label].label} in {site.root} has only {total} photos. "
                 "Lower --train-per-class, --test-per-class or --labs-per-site."

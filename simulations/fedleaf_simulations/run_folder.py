@@ -68,14 +68,14 @@ class RunFolder:
         if files.occupied(self.path, self._manifest):
             raise FedleafError(f"{self.path} already holds something that is no fedleaf run. {_NEW_FOLDER}.")
 
-    def ungrouped_photos(self) -> set[str] | None:
-        """The digests of its photos, if the folder holds a run of format 1."""
+    def of_format_1(self) -> tuple[Recipe, set[str]] | None:
+        """Its recipe and the digests of its photos, if the folder holds a run of format 1, which must keep both."""
         if (
             not (self.server / checkpoint.FILE_NAME).exists()
             or (stored := files.load(Manifest, self._manifest)).grouped
         ):
             return None
-        return {digest for lab in stored.labs for digest in listing.listed_digests(self.home(lab))}
+        return stored.recipe, {digest for lab in stored.labs for digest in listing.listed_digests(self.home(lab))}
 
     @contextmanager
     def claim(

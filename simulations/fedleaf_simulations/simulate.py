@@ -8,6 +8,7 @@ from flwr.serverapp import ServerApp
 
 from fedleaf_client.conclusion import MODEL_FILE, OUTCOME_FILE
 from fedleaf_client.photos.collection import Collection
+from fedleaf_client.training.learner import Learner
 from fedleaf_common import files, identity
 from fedleaf_common.arrays import Floats
 from fedleaf_common.config import Settings
@@ -66,7 +67,8 @@ def perform(stage: Stage, progress: Progress, on_round: OnRound = lambda number,
 
 
 def _federate(stage: Stage, folder: RunFolder, progress: Progress, on_round: OnRound) -> None:
-    settings, labs, done = stage.order.settings, stage.labs(progress), len(read_history(folder.server).rounds)
+    settings, done = stage.order.settings, len(read_history(folder.server).rounds)
+    labs = [stage.lab(number, progress) for number in range(len(stage.learners))]
     keys = {lab.name: identity.public_pem(lab.masker.key) for lab in labs if lab.masker}
     sample = stage.asked if len(stage.asked(1)) < len(labs) else None
 
@@ -79,9 +81,18 @@ def _federate(stage: Stage, folder: RunFolder, progress: Progress, on_round: OnR
     if settings.on_ray:
         on_ray.federate(stage, server, progress)
     else:
+        _cache([lab.learner for lab in labs if not (lab.home / OUTCOME_FILE).exists()], progress)
         nodes = range(_FIRST_NODE_ID, _FIRST_NODE_ID + len(labs))
-        grid = InProcessGrid(staging.app_for(lambda: (stage, labs)), nodes)
+        grid = InProcessGrid(staging.app_for(lambda: stage, labs.__getitem__), nodes)
         server(nodes)(grid, grid.server_context)
+
+
+def _cache(learners: Sequence[Learner], progress: Progress) -> None:
+    """Ahead of the rounds, so that their bar can tell the time left. Test photos wait until they are scored."""
+    views = [(one.workshop, one.workshop.uncached([v for v in one.views_needed() if not v.exact])) for one in learners]
+    with progress.bar("Caching trunk output", sum(len(needed) for _, needed in views)) as advance:
+        for workshop, needed in views:
+            workshop.prepare(needed, advance)
 
 
 def _collect(manifest: Manifest, labs: Sequence[Collection], folder: RunFolder, *, masked: bool) -> Results:

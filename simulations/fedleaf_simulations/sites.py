@@ -71,7 +71,7 @@ def designs_for(
 
 def require_sharing(designs: Mapping[str, Design], min_labs: int) -> None:
     held = (item for design in designs.values() for item in design.backbones.items())
-    by_cut = Counter((name, member.size, member.tail_stages) for name, member in held if member.tail_stages)
+    by_cut = Counter((name, m.size, m.tail_stages, m.whole, m.max_weights) for name, m in held if m.tail_stages)
     if len(designs) > 1 and max(by_cut.values(), default=0) < min_labs:
         raise FedleafError(
             f"Nothing would be shared: no backbone is trained by {min_labs} of these labs. "

@@ -1,7 +1,7 @@
 """From a command's folders and settings to labs that are ready to answer. The same order always gives the same labs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from flwr.app import Context, Error, Message
@@ -62,6 +62,7 @@ class Stage:
     manifest: Manifest
     trained: set[str]
     earlier: Earlier | None
+    exporter: Exporter = field(default_factory=Exporter)
 
     @property
     def min_labs(self) -> int:
@@ -72,27 +73,15 @@ class Stage:
             return [baselines.POOL]
         return turnout.sampled([lab.name for lab in self.collections], self.manifest.plan, self.min_labs, number)
 
-    def labs(self, progress: Progress) -> list[Lab]:
-        """Only for a folder that is claimed: labs keep their keys and budgets there."""
-        order, exporter, labs = self.order, Exporter(), []
-        for learner in self.learners:
-            name, masks = learner.collection.name, order.settings.masking
-            home, exports = RunFolder(order.out).home(name), not order.trial and name != baselines.POOL
-            masker = masker_for(learner, _RUN_ID, home=home, min_labs=self.min_labs, accept=dict) if masks else None
-            privacy = releases_for(learner, _RUN_ID, home=home, folder=home)
-            labs.append(
-                Lab(
-                    learner,
-                    home,
-                    exporter if exports else None,
-                    progress,
-                    order.generated,
-                    self.min_labs,
-                    masker,
-                    privacy,
-                )
-            )
-        return labs
+    def lab(self, number: int, progress: Progress) -> Lab:
+        """As it stands in the run's folder, which must be claimed: a lab keeps its key and its budget there."""
+        order, learner = self.order, self.learners[number]
+        home = RunFolder(order.out).home(learner.collection.name)
+        exporter = None if order.trial or learner.collection.name == baselines.POOL else self.exporter
+        masks = order.settings.masking
+        masker = masker_for(learner, _RUN_ID, home=home, min_labs=self.min_labs, accept=dict) if masks else None
+        privacy = releases_for(learner, _RUN_ID, home=home, folder=home)
+        return Lab(learner, home, exporter, progress, order.generated, self.min_labs, masker, privacy)
 
 
 def stage(order: Order, progress: Progress, workers: int = 1) -> Stage:
@@ -103,7 +92,8 @@ def stage(order: Order, progress: Progress, workers: int = 1) -> Stage:
         raise FedleafError("--from and --out name the same folder. Give the new season its own --out.")
     earlier = RunFolder(start_from).as_earlier() if start_from else None
     given = trial.recipe if trial else checked_recipe(settings.recipe) if settings.recipe else None
-    ungrouped = folder.ungrouped_photos()
+    begun_with, ungrouped = folder.of_format_1() or (None, None)
+    given = begun_with if begun_with and (settings.recipe or "default").casefold() == "default" else given
     labs = sites.read_labs(order.photos, settings, progress, trial.resplit if trial else split.split, ungrouped)
     recipe, designs = sites.designs_for(labs, settings, given, earlier)
     sites.require_sharing(designs, _min_labs(len(labs), settings))
@@ -139,25 +129,18 @@ def stage(order: Order, progress: Progress, workers: int = 1) -> Stage:
     return Stage(order, labs, learners, manifest, trained, earlier)
 
 
-def app_for(ready: Callable[[], tuple[Stage, list[Lab]]]) -> ClientApp:
+def app_for(staged: Callable[[], Stage], lab: Callable[[int], Lab]) -> ClientApp:
     """The ClientApp of a deployment, for whichever lab a node stands for, behind a mod that plays the dropouts."""
 
-    def find_lab(context: Context) -> Lab:
-        return ready()[1][int(context.node_config[PARTITION])]
-
     def drop_out(message: Message, context: Context, answer: ClientAppCallable) -> Message:
-        if (
-            message.metadata.message_type == messages.Train.message_type
-            and (staged := ready()[0]).manifest.plan.dropouts
-        ):
-            number = wire.fields_of(message.content)["number"]
-            if find_lab(context).name in turnout.dropped(
-                staged.asked(number), staged.manifest.plan, staged.min_labs, number
-            ):
+        if message.metadata.message_type == messages.Train.message_type:
+            run, number = staged(), wire.fields_of(message.content)["number"]
+            name = run.learners[int(context.node_config[PARTITION])].collection.name
+            if name in turnout.dropped(run.asked(number), run.manifest.plan, run.min_labs, number):
                 return Message(Error(messages.Failure.SILENT.value), reply_to=message)
         return answer(message, context)
 
-    return client_app(find_lab, mods=[drop_out])
+    return client_app(lambda context: lab(int(context.node_config[PARTITION])), mods=[drop_out])
 
 
 def _continues(earlier: Earlier, pins: dict[str, str]) -> bool:

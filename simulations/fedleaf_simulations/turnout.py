@@ -20,5 +20,7 @@ def sampled(labs: Sequence[str], plan: Plan, least: int, number: int) -> list[st
 
 def dropped(asked: Sequence[str], plan: Plan, least: int, number: int) -> set[str]:
     """Each lab drops out by chance, except that `least` stay: a deployed server would wait for that many."""
+    if not plan.dropouts:
+        return set()
     draws = {lab: np.random.default_rng(derive_seed(plan.seed, "dropout", number, lab)).random() for lab in asked}
     return {lab for lab in sorted(draws, key=draws.__getitem__, reverse=True)[least:] if draws[lab] < plan.dropouts}

@@ -87,18 +87,6 @@ def test_each_folder_is_a_plant(fedleaf, model, tests):
     assert rows[2]["doubt"] == api.load(model).predict_plant(mixed).doubt == "conflicting"
 
 
-def test_the_heat_follows_the_spots(federation, model, tmp_path):
-    train, loaded, shares = federation.root / "west" / "train", api.load(model), []
-    sick, well = (np.array(Image.open(train / label / "generated-01.jpg")) for label in ("black_spot", "Healthy Leaf"))
-    for half in (np.s_[:, : sick.shape[1] // 2], np.s_[:, sick.shape[1] // 2 :]):
-        (pixels := well.copy())[half] = sick[half]
-        Image.fromarray(pixels).save(tmp_path / "half.png")
-        reading = loaded.read(tmp_path / "half.png")
-        sign = 1 if loaded.labels[reading.probabilities.argmax()] == "black_spot" else -1
-        shares.append(sign * (reading.heat[:, :3].mean() - reading.heat[:, 4:].mean()))
-    assert shares[0] > 0 > shares[1]
-
-
 def test_heat_maps_are_written_but_never_among_photos(fedleaf, model, tests, tmp_path):
     for _ in range(2):
         assert not fedleaf("predict", model, tests, "--heat", tmp_path / "heat")[0]

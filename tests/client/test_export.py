@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 from scipy.special import softmax
 
 import support
@@ -12,11 +13,12 @@ from fedleaf_client.safeguards import Acquaintance
 from fedleaf_client.track import Track
 from fedleaf_client.training import export
 from fedleaf_client.training.answer import Answer
-from fedleaf_client.training.graph import graph_of
+from fedleaf_client.training.graph import Members, graph_of
 from fedleaf_client.training.learner import Learner
+from fedleaf_client.training.pooling import Pool, with_cells
 from fedleaf_common.calibration import calibrated
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.fusion import Fusion, fuse
+from fedleaf_common.fusion import Fusion, fuse, soft_vote
 from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import load_recipe
 from fedleaf_common.results import Safeguards
@@ -74,3 +76,15 @@ def test_a_model_that_disagrees_with_pytorch_is_not_kept(exporting, tmp_path, mo
     with pytest.raises(FedleafError, match="differs from PyTorch"):
         exporting[0](tmp_path / "model.onnx", Fusion(rule="weighted_average", weights=(0, 1)))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("side", [7, 10, 28])
+def test_the_hottest_cell_is_where_the_evidence_is(side):
+    maps = torch.zeros(2, 2, side, side)
+    maps[0, 0, 0, -1] = maps[1, 1, side // 2, 0] = side**2
+    pool, answer = Pool(), Answer(Members([torch.nn.Softmax(-1)], soft_vote(1)), 1, None, np.ones(2, np.float32))
+    with with_cells(pool):
+        probabilities, strangeness, heat = answer([pool(maps).view(2, -1, 2)])
+    assert [divmod(int(own.argmax()), 7) for own in heat] == [(0, 6), (3, 0)]
+    torch.testing.assert_close(probabilities, pool(maps).flatten(1).softmax(1), atol=1e-3, rtol=0)
+    assert (strangeness > 1).all()

@@ -10,7 +10,8 @@ import torch
 import support
 from fedleaf_client import verdict
 from fedleaf_client.photos.collection import Photo, read_collection
-from fedleaf_client.training import layers, pooling, pretrained, stages
+from fedleaf_client.training import layers, narrowing, pooling, pretrained, stages
+from fedleaf_client.training.backbone import Backbone
 from fedleaf_client.training.batches import round_batches
 from fedleaf_client.training.device import Hardware, pick_hardware
 from fedleaf_client.training.learner import Learner
@@ -173,3 +174,20 @@ def test_features_that_fit_the_device_never_reach_the_disk(lab, tmp_path, monkey
         monkeypatch.setattr(Hardware, "cache_bytes", lambda _, share=share: int(share * sum(stored("disk"))))
         assert np.array_equal(one_round(lab, tmp_path / name), expected)
     assert len(stored("all")) == 0 < len(stored("half")) < len(stored("disk"))
+
+
+@pytest.mark.parametrize("backbone", [MOBILENET, RESNET, "vit_tiny_patch16_224.augreg_in21k_ft_in1k"])
+def test_a_narrowed_tail_starts_as_the_whole_one_and_merges_to_what_it_learned(backbone):
+    pixels = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    members = (MemberRecipe(backbone=backbone, size=64, tail_stages=2, max_weights=most) for most in (None, 300_000))
+    wide, narrow = (Backbone(member, None, torch.device("cpu")) for member in members)
+    assert 270_000 < narrow.pin.length <= 300_000 < wide.pin.length
+    features = wide.features(pixels)
+    torch.testing.assert_close(narrow.tail(features), wide.tail(features), atol=1e-4, rtol=1e-4)
+    narrow.load_offset(np.random.default_rng(0).normal(0, 1e-3, narrow.pin.length).astype(np.float32))
+    learned = narrow.tail(features)
+    assert (learned - wide.tail(features)).abs().max() > 0.01
+    with narrowing.merged(narrow):
+        torch.testing.assert_close(narrow.tail(features), learned)
+    with pytest.raises(FedleafError, match="Raise its max_weights"):
+        Backbone(MemberRecipe(backbone=backbone, size=64, max_weights=1000), None, torch.device("cpu"))

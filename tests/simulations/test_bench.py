@@ -20,8 +20,8 @@ def test_both_sides_learn(fedleaf, tmp_path, monkeypatch):
     monkeypatch.setattr(contest, "RATES", (1e-3,))
     site = make_lab(tmp_path / "site", CLASSES[:2], train=16, test=3)
     error, out = fedleaf("bench", site, "--labs-per-site", 3, "--rounds", 2, "--json", "--plot", tmp_path / "race.svg")
-    result = json.loads(out)
     assert not error
+    result = json.loads(out)
     assert (result["peer_runtime"], result["labs"]) == ("Ray", 3)
     for side in ("ours", "peer"):
         assert len(result[side]["seconds"]) == len(result[side]["accuracy"]) == 2

@@ -36,6 +36,6 @@ def heat_overlay(picture: Image.Image, heat: Floats) -> Image.Image:
     smooth = np.asarray(Image.fromarray(heat.astype(np.float32)).resize(shown.size, Image.Resampling.BICUBIC))
     share = (smooth / max(float(smooth.max()), 1e-9)).clip(0, 1)[..., None]
     lit = np.asarray(shown) * (0.45 + 0.55 * np.minimum(2 * share, 1))
-    pixels = (lit + 0.35 * share * (np.array(_OUTLINE) - lit)).astype(np.uint8)
+    pixels = (lit + 0.22 * share * (np.array(_OUTLINE) - lit)).astype(np.uint8)
     outlines, _ = cv2.findContours((share[..., 0] > 0.5).astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     return Image.fromarray(cv2.drawContours(pixels, outlines, -1, (255, 255, 255), 1, cv2.LINE_AA))

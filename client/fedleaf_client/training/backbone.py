@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedleaf_client.training import pretrained, stages
+from fedleaf_client.training.narrowing import narrow
 from fedleaf_common.arrays import Floats
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.messages import Pin
@@ -31,10 +32,14 @@ class Backbone(nn.Module):
         self.trunk, self.tail = stages.cut(network, member)
         try:
             with torch.no_grad():
-                width = self.tail(self.trunk(torch.zeros(2, 3, member.size, member.size))).shape[1]
+                features = self.trunk(torch.zeros(2, 3, member.size, member.size))
+                width = self.tail(features).shape[1]
         except RuntimeError as error:
             raise FedleafError(f"{member.backbone} cannot take {member.size} pixels. Raise its size.") from error
         self.projection = nn.Linear(width, ANCHOR_WIDTH)
+        fixed = (width + 1) * ANCHOR_WIDTH
+        if member.max_weights and member.tail_stages and not narrow(self.tail, features, member.max_weights - fixed):
+            raise FedleafError(f"The projection of {member.backbone} alone has {fixed} weights. Raise its max_weights.")
         nn.init.zeros_(self.projection.weight)
         nn.init.zeros_(self.projection.bias)
         self.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]

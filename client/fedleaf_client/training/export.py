@@ -13,7 +13,7 @@ from fedleaf_client.diagnosis import model_file
 from fedleaf_client.diagnosis.metadata import OUTPUTS, PREPARED_INPUT, Metadata
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble import Ensemble
-from fedleaf_client.training import pooling
+from fedleaf_client.training import narrowing, pooling
 from fedleaf_client.training.answer import Answer
 from fedleaf_client.training.graph import Graph
 from fedleaf_client.training.views import PLAIN
@@ -47,7 +47,7 @@ class Exporter:
             nn.ModuleList([body, answer]).eval().cpu()
         )  # A GPU's float32 would differ from onnxruntime's too much.
         try:
-            with pooling.with_cells(body), torch.no_grad():
+            with narrowing.merged(body), pooling.with_cells(body), torch.no_grad():
                 values = body(pixels)
                 if self._traced is None or self._traced[0] != (key, body.unplaced):
                     self._traced = (key, body.unplaced), _trace(body, pixels, body.inputs, between)

@@ -108,7 +108,7 @@ def _listed(lab: Collection) -> LabPhotos:
 def _side(module: str, task: Path, folder: Path, *arguments: object) -> Path:
     """In a fresh process with empty caches, whose clock starts before Python does."""
     folder.mkdir()
-    command = [sys.executable, "-m", f"fedleaf_simulations.bench.{module}", task, folder, *arguments, time.time()]
+    command = [sys.executable, "-m", __package__, module, task, folder, time.time(), *arguments]
     environment = os.environ | {"FEDLEAF_CACHE": str(folder / "survey")}
     if subprocess.run(list(map(str, command)), stdout=subprocess.DEVNULL, env=environment, check=False).returncode:
         raise FedleafError("One side of the bench failed, as shown above. Fix that cause, and run it again.")

@@ -1,9 +1,5 @@
-"""Our side: the product's own simulation, with a stopwatch on it.
+"""Our side: the product's own simulation, with a stopwatch on it."""
 
-python -m fedleaf_simulations.bench.ours TASK FOLDER STARTED
-"""
-
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -46,7 +42,7 @@ def resplit(site: Collection) -> Collection:
     return replace(split.split(site), spends=False)
 
 
-def _run(task: Task, folder: Path, started: float) -> Ours:
+def run(task: Task, folder: Path, started: float) -> None:
     quiet, name = Progress(quiet=True), task.backbone
     order = Order(task.photos, folder / "run", task.settings, trial=Trial(recipe(), resplit, folder / "cache"))
     stage, seconds, worked, kept = staging.stage(order, quiet), [], [], []
@@ -62,7 +58,7 @@ def _run(task: Task, folder: Path, started: float) -> Ours:
     if len(stage.learners) >= MIN_LABS:
         again = staging.stage(replace(order, out=folder / "masked", settings=masked), quiet)
         simulate.perform(again, quiet, lambda number, offsets: marks.append(time.time()))
-    return Ours(
+    measured = Ours(
         seconds=seconds,
         accuracy=[_accuracy(stage.learners, name, offset) for offset in kept],
         hardware=str(stage.learners[0].workshop.hardware),
@@ -72,6 +68,7 @@ def _run(task: Task, folder: Path, started: float) -> Ours:
         upload_bytes=max(lab.upload_bytes_per_round for lab in results.labs.values()),
         download_bytes=max(lab.download_bytes_per_round for lab in results.labs.values()),
     )
+    files.save(folder / RESULT_FILE, measured)
 
 
 @contextmanager
@@ -127,8 +124,3 @@ def _accuracy(learners: Sequence[Learner], name: str, offset: Floats) -> float:
         logits = np.where(known, np.array([projected[photo.digest] for photo in photos]) @ learner.anchors.T, -np.inf)
         scores.append(float((logits.argmax(1) == learner.truth(photos)).mean()))
     return fmean(scores)
-
-
-if __name__ == "__main__":
-    given = files.load(Task, Path(sys.argv[1]))
-    files.save(Path(sys.argv[2], RESULT_FILE), _run(given, Path(sys.argv[2]), float(sys.argv[3])))

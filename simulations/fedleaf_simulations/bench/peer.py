@@ -1,12 +1,9 @@
-"""The peer: Flower's simulation and FedAvg, with the whole backbone trained in ordinary PyTorch under local heads.
-
-python -m fedleaf_simulations.bench.peer TASK FOLDER RATE STARTED
-"""
+"""The peer: Flower's simulation and FedAvg, with the whole backbone trained in ordinary PyTorch under local heads."""
 
 import logging
-import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -66,32 +63,26 @@ def accuracies(task: Task, folder: Path, side: str) -> list[float]:
     return curve
 
 
-def _client(task: Task, folder: Path, rate: float) -> ClientApp:
-    app = ClientApp()
-
-    @app.train()
-    def train(message: Message, context: Context) -> Message:
-        lab, number = int(context.node_config[PARTITION]), int(str(message.content["config"]["server-round"]))
-        torch.manual_seed(task.settings.seed + 1000 * lab + number)
-        photos, network, device = task.labs[lab], _network(task, pretrained=False), _device(task)
-        network.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
-        head = nn.Linear(network.head_hidden_size, photos.classes)
-        if "head" in context.state:
-            head.load_state_dict(context.state.array_records["head"].to_torch_state_dict())
-        model = nn.Sequential(network, nn.Dropout(0.2), head).to(device).train()
-        optimiser = torch.optim.Adam(model.parameters(), lr=rate)
-        framing = [v2.RandomResizedCrop(task.size, (0.6, 1)), v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
-        for pictures, labels in DataLoader(_Photos(photos.train, framing), task.batch_size, shuffle=True):
-            optimiser.zero_grad()
-            loss = nn.functional.cross_entropy(model(pictures.to(device)), labels.to(device), label_smoothing=0.1)
-            loss.backward()  # type: ignore[no-untyped-call]
-            optimiser.step()
-        context.state["head"] = ArrayRecord(head.cpu().state_dict())
-        save_file(head.state_dict(), folder / f"{number}-{lab}.safetensors")
-        metrics = MetricRecord({"num-examples": len(photos.train)})
-        return Message(RecordDict({"arrays": ArrayRecord(network.state_dict()), "metrics": metrics}), reply_to=message)
-
-    return app
+def _train(task: Task, folder: Path, rate: float, message: Message, context: Context) -> Message:
+    lab, number = int(context.node_config[PARTITION]), int(str(message.content["config"]["server-round"]))
+    torch.manual_seed(task.settings.seed + 1000 * lab + number)
+    photos, network, device = task.labs[lab], _network(task, pretrained=False), _device(task)
+    network.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+    head = nn.Linear(network.head_hidden_size, photos.classes)
+    if "head" in context.state:
+        head.load_state_dict(context.state.array_records["head"].to_torch_state_dict())
+    model = nn.Sequential(network, nn.Dropout(0.2), head).to(device).train()
+    optimiser = torch.optim.Adam(model.parameters(), lr=rate)
+    framing = [v2.RandomResizedCrop(task.size, (0.6, 1)), v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
+    for pictures, labels in DataLoader(_Photos(photos.train, framing), task.batch_size, shuffle=True):
+        optimiser.zero_grad()
+        loss = nn.functional.cross_entropy(model(pictures.to(device)), labels.to(device), label_smoothing=0.1)
+        loss.backward()  # type: ignore[no-untyped-call]
+        optimiser.step()
+    context.state["head"] = ArrayRecord(head.cpu().state_dict())
+    save_file(head.state_dict(), folder / f"{number}-{lab}.safetensors")
+    metrics = MetricRecord({"num-examples": len(photos.train)})
+    return Message(RecordDict({"arrays": ArrayRecord(network.state_dict()), "metrics": metrics}), reply_to=message)
 
 
 def _server(task: Task, folder: Path, started: float) -> Callable[[Grid, Context], None]:
@@ -121,9 +112,10 @@ def _device(task: Task) -> str:
     return "cuda" if task.settings.device != "cpu" and torch.cuda.is_available() else "cpu"
 
 
-def _run(task: Task, folder: Path, rate: float, started: float) -> None:
+def run(task: Task, folder: Path, started: float, rate: float) -> None:
     """Ray's workers divide the machine between them, which is quicker than one lab at a time on all cores."""
-    client, main = _client(task, folder, rate), _server(task, folder, started)
+    client, main = ClientApp(), _server(task, folder, started)
+    client.train()(partial(_train, task, folder, rate))
     if not ray_cluster.has_ray():
         logging.getLogger("flwr").setLevel(logging.ERROR)
         grid = InProcessGrid(client, range(2, 2 + len(task.labs)))
@@ -132,7 +124,3 @@ def _run(task: Task, folder: Path, rate: float, started: float) -> None:
     with ray_cluster.connected(None) as (machine,):
         cpus, gpus = max(1, int(machine["CPU"]) // _MAX_WORKERS), (_device(task) == "cuda") / _MAX_WORKERS
         ray_cluster.run_apps(main, client, len(task.labs), cpus=cpus, gpus=gpus)
-
-
-if __name__ == "__main__":
-    _run(files.load(Task, Path(sys.argv[1])), Path(sys.argv[2]), float(sys.argv[3]), float(sys.argv[4]))
