@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from fedleaf import output
 from fedleaf.shared import Alone, Config, Crop, Epsilon, LocalHeads, RecipeName, Weights, group, resumable
+from fedleaf_common.config import given_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 
@@ -44,9 +45,10 @@ def join(
     with resumable():
         from fedleaf_client.deployment.home import Home
         from fedleaf_client.deployment.join import join
-        from fedleaf_client.deployment.settings import given_settings
+        from fedleaf_client.deployment.settings import LabSettings
 
         given = given_settings(
+            LabSettings,
             config,
             crop=crop,
             recipe=recipe,

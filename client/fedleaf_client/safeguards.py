@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from fedleaf_client.ensemble import Ensemble
 from fedleaf_client.photos.collection import Photo
@@ -15,7 +14,6 @@ from fedleaf_client.training.views import View
 from fedleaf_common.arrays import Floats, Integers
 
 _MAX_PHOTOS = 800
-_BATCH = 32
 
 
 class Acquaintance:
@@ -39,14 +37,15 @@ class Acquaintance:
         return np.asarray(distances / self.limits[np.searchsorted(self._ensemble.predictable, answers)])
 
     def _signatures(self, photos: Sequence[Photo], *, exact: bool) -> list[Floats]:
-        batches = [photos[start : start + _BATCH] for start in range(0, len(photos), _BATCH)]
-        return [np.concatenate([self._signature(t, batch, exact) for batch in batches]) for t in self._graph.body.taps]
+        return [self._signature(tap, photos, exact) for tap in self._graph.body.taps]
 
-    @torch.no_grad()
     def _signature(self, tap: Tap, photos: Sequence[Photo], exact: bool) -> Floats:
+        workshop = self._ensemble.learner.workshop
         views = [View(self._graph.viewers[tap.input], photo, exact=exact) for photo in photos]
-        features = self._ensemble.learner.workshop.features(tap.name, views).float()
-        return (pooling.moments(features) if tap.signs_by_trunk else tap.used_tail(features)).cpu().numpy()
+        if tap.signs_by_trunk:
+            return workshop.mapped(tap.name, views, lambda x: pooling.moments(x.float()), "moments" if exact else "")
+        tap.backbone.load_offset(self._ensemble.track.offsets[tap.name])
+        return workshop.mapped(tap.name, views, lambda features: tap.used_tail(features.float()))
 
 
 def _even_sample(photos: Sequence[Photo]) -> list[Photo]:

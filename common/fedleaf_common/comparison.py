@@ -1,7 +1,6 @@
 """Whether one model really beats another on the same photos, or only by luck."""
 
 import numpy as np
-from scipy.stats import binom, binomtest
 
 from fedleaf_common.arrays import Flags
 
@@ -13,6 +12,8 @@ def clearly_better(wins: int, losses: int, *, tries: int = 1) -> bool:
 
     `tries` is the number of contenders from which this one was picked (Bonferroni's correction).
     """
+    from scipy.stats import binom
+
     return bool(wins > losses and binom.sf(wins - 1, wins + losses, 0.5) <= SIGNIFICANCE / tries)
 
 
@@ -23,6 +24,8 @@ def disagreements(first: Flags, second: Flags) -> tuple[int, int]:
 
 def accuracy_interval(right: Flags) -> tuple[float, float]:
     """Wilson's 95% interval."""
+    from scipy.stats import binomtest  # It takes longer to import than a diagnosis takes.
+
     low, high = binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
     return float(low), float(high)
 

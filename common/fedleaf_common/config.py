@@ -61,13 +61,14 @@ class Settings(Machine, Plan):
         return Plan(**self.model_dump(include=set(Plan.model_fields)))
 
 
-def load_settings(file: Path | None, **options: object) -> Settings:
-    """Read a config file, if any; each option that is not None overrides it. Paths are relative to the file."""
-    values: dict[str, Any] = {}
+def given_settings(kind: type[Machine], file: Path | None, **options: object) -> dict[str, Any]:
+    """The settings in a config file, if any, and over them each option that is not None. Paths start at the file."""
+    values: dict[str, Any] = read_toml(kind, file).model_dump(exclude_unset=True) if file else {}
     if file:
-        saved = read_toml(Settings, file)
-        values = saved.model_dump()
-        values["recipe"] = saved.recipe and locate_recipe(saved.recipe, file.parent)
-        values["common"] = saved.common and locate_recipe(saved.common, file.parent)
-        values["weights"] = saved.weights and file.parent / saved.weights.expanduser()
-    return validate(Settings, values | {k: v for k, v in options.items() if v is not None}, "The options")
+        values |= {key: locate_recipe(values[key], file.parent) for key in ("recipe", "common") if values.get(key)}
+        values |= {"weights": file.parent / values["weights"].expanduser()} if values.get("weights") else {}
+    return values | {key: value for key, value in options.items() if value is not None}
+
+
+def load_settings(file: Path | None, **options: object) -> Settings:
+    return validate(Settings, given_settings(Settings, file, **options), "The options")

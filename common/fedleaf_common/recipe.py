@@ -33,6 +33,12 @@ class MemberRecipe(Record):
     whole: bool = False
     max_weights: int | None = Field(None, ge=1)
 
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.whole and self.max_weights:
+            raise ValueError("whole trains every weight, so it cannot go with max_weights")
+        return self
+
 
 class Augmentation(Record):
     """How the cached views of a training photo differ. The first is always the plain one.

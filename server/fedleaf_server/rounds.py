@@ -109,12 +109,13 @@ def _query(
 ) -> tuple[Query, messages.Train]:
     history, pace = federation.history, schedule.pace(number, federation.plan.rounds)
     alike, offsets = federation.weights()
+    sampled = federation.job.sample(number) if federation.job.sample else history.labs
     request = messages.Train(
         **alike,
         offsets={},
         number=number,
         limits={name: reach * pace for name, reach in history.limits.items()},
-        levels=updates.levels_for(sum(enrolled.profile.weight for enrolled in history.labs.values())),
+        levels=updates.levels_for(sum(history.labs[lab].profile.weight for lab in sampled if lab in history.labs)),
     )
     layout: Layout = {**HEALTH, "trained": (np.int16, (names.SKETCH_SLOTS,))}
     groups = health_groups(federation)
@@ -125,7 +126,7 @@ def _query(
             groups[array] = groups[f"energy/{array}"] = history.holders(name, part)
     # Labs that can later tune together are asked side by side, which puts them in the same circles.
     kinds = {lab: (history.labs[lab].profile.noise > 0, history.labs[lab].profile.members) for lab in offsets}
-    asked = set(federation.job.sample(number) if federation.job.sample else kinds) - set(without)
+    asked = set(sampled) - set(without)
     labs = [lab for lab in sorted(kinds, key=kinds.__getitem__) if history.shared_by(lab) and lab in asked]
     variants = {tuple(own): request.model_copy(update={"offsets": own}) for own in offsets.values()}
     questions = {lab: variants[tuple(offsets[lab])] for lab in labs}

@@ -1,11 +1,11 @@
 """The methods to compare fedleaf's with. Each is the same run, with as little changed as makes it that method."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fedleaf_client.photos.collection import Collection
 from fedleaf_client.photos.split import spends_validation
+from fedleaf_client.training.batches import round_size
 from fedleaf_common.config import Settings
 from fedleaf_common.design import Design
 from fedleaf_common.errors import FedleafError
@@ -62,7 +62,8 @@ def pool(labs: Sequence[Collection], designs: Sequence[Design]) -> tuple[Collect
     photos.sort(key=lambda photo: (photo.digest, photo.label))
     together = replace(labs[0], name=POOL, classes=tuple(classes.values()), photos=tuple(photos), spends=spends)
     recipe = designs[0].own
-    training = recipe.training
-    passes = (math.ceil(len(lab.photos) / training.batch_size) for lab in labs)
-    steps = sum(min(max(one, training.min_steps), training.max_steps) for one in passes)
-    return together, Design(recipe.model_copy(update={"training": training.model_copy(update={"max_steps": steps})}))
+    steps = {
+        bound: sum(round_size(sum(photo.side in sides for photo in lab.photos), recipe.training)[0] for lab in labs)
+        for bound, sides in (("min_steps", {"train"}), ("max_steps", {"train", "validation"}))
+    }
+    return together, Design(recipe.model_copy(update={"training": recipe.training.model_copy(update=steps)}))

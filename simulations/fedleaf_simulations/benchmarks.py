@@ -39,6 +39,7 @@ class Scenario(StrEnum):
     OTHER_CROPS = "other-crops"
     LACKING = "lacking"
     NEVER_MEET = "never-meet"
+    APART = "apart"
     TWO = "two"
     THREE = "three"
     RECIPES = "recipes"
@@ -98,6 +99,8 @@ def _holdings(scenario: Scenario, leaves: Path, scored: slice) -> Iterator[_Hold
             return _equal_labs(leaves, scored, CROPS, 3, lambda lab, index: index % 3 == lab)
         case Scenario.NEVER_MEET:
             return _equal_labs(leaves, scored, CROPS, 3, lambda lab, index: index == min(lab, 1))
+        case Scenario.APART:
+            return _equal_labs(leaves, scored, CROPS, 1, lambda lab, index: False)
         case Scenario.TWO | Scenario.THREE:
             labs = 2 if scenario is Scenario.TWO else 3
             return _equal_labs(leaves, scored, {"groundnut": CROPS["groundnut"]}, labs, lambda lab, index: False)

@@ -51,14 +51,14 @@ def drawn(site: Collection, experiment: Experiment) -> Collection:
     for groups in _by_class(_shuffled(site.on("test"), experiment.partition_seed)):
         photos += _take(groups, test)
     for groups in _by_class(_shuffled([p for p in site.photos if p.side != "test"], experiment.partition_seed)):
-        total = sum(map(len, groups))
-        if draws_test and total <= (train or draws_test):
+        label, total = site.classes[groups[0][0].label].label, sum(map(len, groups))
+        first, tested, rest = _take(groups, train or 0), _take(groups, draws_test), _take(groups, 0 if train else None)
+        if draws_test and not (tested and (first or rest)):
             raise FedleafError(
-                f"{site.classes[groups[0][0].label].label} in {site.root} has only {total} photos. "
+                f"{label} in {site.root} has only {total} photos, which leaves none to train on or none to test. "
                 "Lower --train-per-class, --test-per-class or --labs-per-site."
             )
-        photos += _take(groups, train or total - draws_test)
-        photos += [replace(photo, side="test") for photo in _take(groups, draws_test)]
+        photos += [*first, *rest, *(replace(photo, side="test") for photo in tested)]
     return replace(site, photos=tuple(photos), given=site.given | {"test"} if draws_test else site.given)
 
 

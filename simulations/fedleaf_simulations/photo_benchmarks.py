@@ -1,6 +1,6 @@
 """The figures on reading photos in docs/benchmarks.md. Large sets are generated from the real photos in LEAVES.
 
-python -m fedleaf_simulations.photo_benchmarks copies|inspect|phone|training LEAVES OUT
+python -m fedleaf_simulations.photo_benchmarks copies|inspect|phone|labs|training LEAVES OUT
 """
 
 import io
@@ -21,6 +21,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from fedleaf_client.photos import copies, looks
 from fedleaf_client.photos.decode import decode, to_input
+from fedleaf_common.recipe import recipe_file
 from fedleaf_simulations.measuring import measure
 
 app = typer.Typer(add_completion=False)
@@ -97,9 +98,22 @@ def phone(leaves: Path, out: Path) -> None:
 
 
 @app.command()
+def labs(leaves: Path, out: Path) -> None:
+    """Four rounds of MobileNetV3 without export, on one site of 140 generated photos for each of 12 and 120 labs."""
+    os.environ["FEDLEAF_CACHE"] = str(out / "cache")
+    out.mkdir(parents=True)
+    (out / "one.toml").write_text("[[members]]" + recipe_file("default").read_text().split("[[members]]")[1])
+    for count in (12, 120):
+        site = _generate(leaves, out / f"site-{count}", 140 * count, classes=6)
+        options = ["--recipe", out / "one.toml", "--fusions", "--seeds", 1, "--rounds", 4, "--labs-per-site", count]
+        cost = measure(["-m", "fedleaf", "compare", site, "--out", out / f"run-{count}", *options])
+        print(json.dumps({"labs": count} | cost._asdict()))
+
+
+@app.command()
 def training(leaves: Path, out: Path, options: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """`fedleaf simulate` on twelve labs of 1,150 generated photos, ten times those of the scenario `twelve`."""
-    labs = [_generate(leaves, out / f"lab-{lab}", 1150, first=2000 * lab, classes=6) for lab in range(12)]
+    """`fedleaf simulate` on two labs of 1,150 generated photos, each ten times a lab of the scenario `twelve`."""
+    labs = [_generate(leaves, out / f"lab-{lab}", 1150, first=2000 * lab, classes=6) for lab in range(2)]
     with ThreadPoolExecutor(1) as pool:
         running, most = (
             pool.submit(measure, ["-m", "fedleaf", "simulate", *labs, "--out", out / "run", *(options or [])]),

@@ -34,6 +34,7 @@ class Manifest(files.Stored):
     generated: bool
     own: dict[str, Recipe] = {}
     grouped: bool = False
+    masked: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,8 @@ class RunFolder:
             differences.append("other pretrained weights")
         if stored.earlier != wanted.earlier:
             differences.append("another --from" if stored.earlier else "no --from")
+        if stored.masked != wanted.masked:
+            differences.append("--masking" if stored.masked else "no --masking")
         if stored.generated != wanted.generated:
             differences.append("generated photos" if stored.generated else "your own photos")
         if differences:

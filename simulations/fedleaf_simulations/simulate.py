@@ -51,7 +51,7 @@ def perform(stage: Stage, progress: Progress, on_round: OnRound = lambda number,
     start = stage.earlier.start if stage.earlier else Checkpoint()
     with folder.claim(stage.manifest, stage.collections, stage.trained, start):
         _federate(stage, folder, progress, on_round)
-        results = _collect(stage.manifest, stage.collections, folder, masked=order.settings.masking)
+        results = _collect(stage.manifest, stage.collections, folder)
         files.save(folder.results, results)
         if order.trial:
             return results
@@ -95,7 +95,7 @@ def _cache(learners: Sequence[Learner], progress: Progress) -> None:
             workshop.prepare(needed, advance)
 
 
-def _collect(manifest: Manifest, labs: Sequence[Collection], folder: RunFolder, *, masked: bool) -> Results:
+def _collect(manifest: Manifest, labs: Sequence[Collection], folder: RunFolder) -> Results:
     """Only a simulation can do this: it reads each lab's outcome from that lab's own folder."""
     history, partners = read_history(folder.server), sites.partners(labs)
     assert history.tuning is not None
@@ -115,5 +115,5 @@ def _collect(manifest: Manifest, labs: Sequence[Collection], folder: RunFolder, 
         unfinished=history.unfinished,
         rounds=history.rounds,
         fusion=history.tuning,
-        masked=masked,
+        masked=manifest.masked,
     )

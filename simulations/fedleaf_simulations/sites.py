@@ -16,7 +16,7 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import Recipe
 from fedleaf_common.updates import MAX_LABS
-from fedleaf_simulations import partition
+from fedleaf_simulations import partition, turnout
 from fedleaf_simulations.run_folder import Earlier
 
 Resplit = Callable[[Collection], Collection]
@@ -76,6 +76,13 @@ def require_sharing(designs: Mapping[str, Design], min_labs: int) -> None:
         raise FedleafError(
             f"Nothing would be shared: no backbone is trained by {min_labs} of these labs. "
             "Give them common members with --common default, or simulate each lab by itself."
+        )
+
+
+def require_turns(labs: Sequence[str], settings: Settings, min_labs: int) -> None:
+    if (each := len(turnout.sampled(labs, settings, min_labs, 1))) * settings.rounds < len(labs):
+        raise FedleafError(
+            f"With {each} of {len(labs)} labs in a round, some would never train. Raise --share or --rounds."
         )
 
 

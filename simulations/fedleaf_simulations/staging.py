@@ -97,7 +97,9 @@ def stage(order: Order, progress: Progress, workers: int = 1) -> Stage:
     labs = sites.read_labs(order.photos, settings, progress, trial.resplit if trial else split.split, ungrouped)
     recipe, designs = sites.designs_for(labs, settings, given, earlier)
     sites.require_sharing(designs, _min_labs(len(labs), settings))
-    labs = [replace(lab, spends=False) if settings.epsilon or designs[lab.name].fits_heads else lab for lab in labs]
+    sites.require_turns([lab.name for lab in labs], settings, _min_labs(len(labs), settings))
+    keep = settings.epsilon or settings.share < 1  # A sampled lab's last unseen score could be many rounds old.
+    labs = [replace(lab, spends=False) if keep or designs[lab.name].fits_heads else lab for lab in labs]
     labs, trained = split.separate(labs, earlier.trained if earlier else set())
     for line in [] if trial else sites.overview(labs):
         progress.note(line)
@@ -125,6 +127,7 @@ def stage(order: Order, progress: Progress, workers: int = 1) -> Stage:
         earlier=earlier.digest if earlier else None,
         generated=order.generated,
         grouped=ungrouped is None,
+        masked=settings.masking,
     )
     return Stage(order, labs, learners, manifest, trained, earlier)
 
@@ -133,10 +136,10 @@ def app_for(staged: Callable[[], Stage], lab: Callable[[int], Lab]) -> ClientApp
     """The ClientApp of a deployment, for whichever lab a node stands for, behind a mod that plays the dropouts."""
 
     def drop_out(message: Message, context: Context, answer: ClientAppCallable) -> Message:
-        if message.metadata.message_type == messages.Train.message_type:
+        if message.metadata.message_type == messages.Train.message_type and staged().manifest.plan.dropouts:
             run, number = staged(), wire.fields_of(message.content)["number"]
             name = run.learners[int(context.node_config[PARTITION])].collection.name
-            if name in turnout.dropped(run.asked(number), run.manifest.plan, run.min_labs, number):
+            if name in turnout.dropped(tuple(run.manifest.labs), run.manifest.plan, run.min_labs, number):
                 return Message(Error(messages.Failure.SILENT.value), reply_to=message)
         return answer(message, context)
 

@@ -1,6 +1,7 @@
 """Which labs a round asks, and which of those then drop out: pure functions of the seed and the round."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -18,9 +19,16 @@ def sampled(labs: Sequence[str], plan: Plan, least: int, number: int) -> list[st
     return sorted(labs[i] for i in list(dict.fromkeys([*first[start:], *second]))[:count])
 
 
-def dropped(asked: Sequence[str], plan: Plan, least: int, number: int) -> set[str]:
-    """Each lab drops out by chance, except that `least` stay: a deployed server would wait for that many."""
-    if not plan.dropouts:
-        return set()
-    draws = {lab: np.random.default_rng(derive_seed(plan.seed, "dropout", number, lab)).random() for lab in asked}
-    return {lab for lab in sorted(draws, key=draws.__getitem__, reverse=True)[least:] if draws[lab] < plan.dropouts}
+@lru_cache(maxsize=1)
+def dropped(labs: tuple[str, ...], plan: Plan, least: int, number: int) -> set[str]:
+    """Each asked lab drops out by chance, except that `least` stay, and that no lab misses all its turns."""
+
+    def draw(lab: str, number: int) -> float:
+        return np.random.default_rng(derive_seed(plan.seed, "dropout", number, lab)).random()
+
+    def can_miss(lab: str) -> bool:
+        turns = (other for other in range(1, plan.rounds + 1) if lab in sampled(labs, plan, least, other))
+        return any(other > number or draw(lab, other) >= plan.dropouts for other in turns)
+
+    by_luck = sorted(sampled(labs, plan, least, number), key=lambda lab: -draw(lab, number))
+    return {lab for lab in by_luck[least:] if draw(lab, number) < plan.dropouts and can_miss(lab)}

@@ -46,8 +46,8 @@ def _ablations(recipe: Recipe) -> dict[str, dict[str, Any]]:
 
 
 def _alone(backbone: str) -> Recipe:
-    """With the cut and the learning rate that a built-in recipe gives it, if one does."""
+    """With the cut and the learning rate that a built-in recipe gives it, if one does. Each trains its whole tail."""
     require_backbone(backbone)
     known = (member for name in built_in() for member in load_recipe(name).members if member.backbone == backbone)
     member = next(known, MemberRecipe(backbone=backbone, learning_rate=1e-4))
-    return Recipe(members=[member.model_copy(update={"layers": None})])
+    return Recipe(members=[member.model_copy(update={"layers": None, "max_weights": None})])

@@ -92,6 +92,8 @@ def test_heat_maps_are_written_but_never_among_photos(fedleaf, model, tests, tmp
         assert not fedleaf("predict", model, tests, "--heat", tmp_path / "heat")[0]
     assert len(list(tmp_path.glob("heat/*.jpg"))) == len(list(tests.rglob("*.jpg")))
     shutil.copytree(tests / "golden-mosaic", tmp_path / "mine")
+    shutil.copytree(tmp_path / "mine", tmp_path / "heat", dirs_exist_ok=True)
+    assert "did not make" in fedleaf("predict", model, tests, "--heat", tmp_path / "heat")[0]
     assert "did not make" in fedleaf("predict", model, tests, "--heat", tmp_path / "mine")[0]
     assert "lie in one another" in fedleaf("predict", model, tmp_path / "mine", "--heat", tmp_path)[0]
 

@@ -44,6 +44,8 @@ def test_a_class_without_photos_gets_a_wider_limit():
     points = photos(150, 1) + 2 * np.random.default_rng(4).normal(size=(3, 60))[labels]
     known = familiarity.fit([points], labels, np.arange(150))
     assert known.unseen_limit > 1.5 * known.limit
+    lopsided = familiarity.fit([photos(100, 1)], (np.arange(100) < 2).astype(int), np.arange(100))
+    assert lopsided.unseen_limit < 1.2 * lopsided.limit
 
 
 def answer(rust, doubt=None, affected=None):

@@ -3,10 +3,12 @@
 import json
 import os
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from fedleaf_client.photos.collection import read_collection
+from fedleaf_client.photos.layout import read_layout
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from support import fill, put
@@ -189,3 +191,27 @@ def test_a_csv_beside_class_folders(tmp_path):
     assert "0.png could be" in refusal(table)
     table.write_text("photo,photographer\nrust/0.png,a\nspot/0.png,b\n")
     assert counts(tmp_path) == {"train/rust": 2, "train/spot": 2}
+
+
+def test_a_missing_photo_lends_its_class_to_no_namesake_and_a_photo_named_image_is_no_title(tmp_path):
+    for name in ("day1/2.jpg", "day2/1.jpg", "day2/image.jpg"):
+        put(tmp_path / name)
+    (table := tmp_path / "a.csv").write_text("image,label\nday1/1.jpg,rust\nday1/2.jpg,spot\nday2/image.jpg,ok\n")
+    filing = read_layout(table)
+    assert [(photo.path.name, photo.spelling) for photo in filing.photos] == [("2.jpg", "spot"), ("image.jpg", "ok")]
+    table.write_text("image,label\nC:\\old\\1.jpg,rust\nC:\\old\\2.jpg,spot\n")
+    assert len(read_layout(table).photos) == 2
+
+
+def test_plots_count_however_the_paths_are_spelt(tmp_path, monkeypatch):
+    fill(tmp_path / "lab", {"rust": 1, "spot": 1})
+    (tmp_path / "lab" / "a.csv").write_text(f"photo,plot\n{tmp_path}/lab/rust/0.png,1\nlab/spot/0.png,2\n")
+    monkeypatch.chdir(tmp_path)
+    for lab in (Path("lab"), tmp_path / "lab"):
+        assert [photo.plot for photo in read_layout(lab).photos] == ["1", "2"]
+
+
+@pytest.mark.parametrize("text", ["photo,condition\nroya/0.png,wet\nsano/0.png,dry", "photo,label\nroya/0.png,x"])
+def test_a_side_table_does_not_replace_the_class_folders(tmp_path, text):
+    (fill(tmp_path, {"roya": 2, "sano": 2}) / "notes.csv").write_text(text)
+    assert "is ambiguous" in refusal(tmp_path)

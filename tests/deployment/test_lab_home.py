@@ -10,11 +10,11 @@ from fedleaf_client.conclusion import HELD_OUT_FILE, MODEL_FILE, HeldOut
 from fedleaf_client.deployment import policy, season, succession
 from fedleaf_client.deployment.home import Home
 from fedleaf_client.deployment.peers import Peers
-from fedleaf_client.deployment.settings import LabSettings, given_settings
+from fedleaf_client.deployment.settings import LabSettings
 from fedleaf_client.photos import split
 from fedleaf_client.photos.collection import read_collection
 from fedleaf_common import files, identity
-from fedleaf_common.config import Plan
+from fedleaf_common.config import Plan, given_settings
 from fedleaf_common.enrolment import Briefing
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -63,7 +63,7 @@ def test_leaving_an_option_out_never_weakens_privacy(tmp_path):
     with home.claim():
         home.remember(home.settings({"epsilon": 3, "local_heads": True, "allow_two_labs": True}))
     (tmp_path / "lab.toml").write_text("Device = 'CPU'\n")
-    later = home.settings(given_settings(tmp_path / "lab.toml", epsilon=None))
+    later = home.settings(given_settings(LabSettings, tmp_path / "lab.toml", epsilon=None))
     assert (later.epsilon, later.local_heads, later.min_labs, later.device) == (3, True, 3, "cpu")
 
 

@@ -84,9 +84,11 @@ def test_the_options_give_the_twelve_labs_of_the_benchmark(leaves, tmp_path):
 
 
 def test_sampled_labs_take_turns_and_some_always_stay():
-    labs, plan = list("abcdefghij"), Plan(share=0.3, dropouts=0.4)
+    labs, plan = tuple("abcdefghij"), Plan(share=0.3)
     rounds = [turnout.sampled(labs, plan, 2, number) for number in range(1, 101)]
     assert {len(set(asked)) for asked in rounds} == {3}
     assert set().union(*rounds[:4]) == set(labs)
-    assert np.mean([len(turnout.dropped(labs, plan, 2, number)) for number in range(200)]) == pytest.approx(4, abs=0.4)
+    plan = Plan(dropouts=0.4, rounds=200)
+    assert np.mean([len(turnout.dropped(labs, plan, 2, n)) for n in range(1, 201)]) == pytest.approx(4, abs=0.4)
+    assert not turnout.dropped(labs, Plan(dropouts=0.9, share=0.5, rounds=2), 2, 1), "each lab has only one turn"
     assert len(turnout.dropped(labs, Plan(dropouts=0.999), 3, 1)) == 7

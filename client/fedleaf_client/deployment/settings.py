@@ -1,15 +1,12 @@
 """A lab's own settings. The server has no say in any of them."""
 
-from pathlib import Path
-from typing import Any
 
 from pydantic import Field
 
 from fedleaf_common.config import Machine, Privacy, Settings
 from fedleaf_common.enrolment import Briefing
-from fedleaf_common.recipe import locate_recipe
 from fedleaf_common.secure_sum.terms import MIN_LABS
-from fedleaf_common.user_files import read_toml, validate
+from fedleaf_common.user_files import validate
 
 REMEMBERED = {"crop", "local_heads", "epsilon", "delta", "only_trusted_peers"}
 """A home keeps these, so that leaving an option out never weakens a lab's privacy."""
@@ -33,13 +30,3 @@ class LabSettings(Machine, Privacy):
     def for_run(self, briefing: Briefing) -> Settings:
         own = self.model_dump(include=set(Settings.model_fields))
         return validate(Settings, own | {"rounds": briefing.rounds, "seed": briefing.seed}, "The server's settings")
-
-
-def given_settings(file: Path | None, **options: object) -> dict[str, Any]:
-    """The settings that the user gave this time: the file's, and over them each option that is not None."""
-    values: dict[str, Any] = read_toml(LabSettings, file).model_dump(exclude_unset=True) if file else {}
-    if file and values.get("recipe"):
-        values["recipe"] = locate_recipe(values["recipe"], file.parent)
-    if file and values.get("weights"):
-        values["weights"] = file.parent / values["weights"].expanduser()
-    return values | {key: value for key, value in options.items() if value is not None}

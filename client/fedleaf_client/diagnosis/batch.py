@@ -8,7 +8,6 @@ from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.photos import folders
 from fedleaf_client.photos.decode import UnreadablePhotoError
 from fedleaf_client.pictures import encoding, out_folder
-from fedleaf_common import files
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 
@@ -50,7 +49,7 @@ def _each(
             else:
                 diagnoses.append(model.diagnosis(name, reading))
                 if heat:
-                    files.write_atomically(heat / f"{stem}.jpg", encoding.jpeg(model.overlay(reading)))
+                    out_folder.write_picture(heat / f"{stem}.jpg", encoding.jpeg(model.overlay(reading)))
                     drawn.append((name, folders.printable(f"{stem}.jpg")))
             advance()
     if heat:

@@ -98,7 +98,9 @@ def read_table(path: Path, finder: Finder) -> Table | None:
     separator, column = max(fits, key=fits.__getitem__)
     rows = sheets.rows_of(sheets.read_text(path), separator, path)
     cells = (_cell(row, column) for _, row in rows)
-    first = next(i for i, cell in enumerate(cells) if looks_like_photo(cell) or finder.candidates(cell, path))
+    named = (looks_like_photo(c) or (not _titled(c, _PHOTO, _NAMING) and finder.candidates(c, path)) for c in cells)
+    if (first := next((i for i, is_photo in enumerate(named) if is_photo), None)) is None:
+        return None
     above = [i for i in range(first) if _cell(rows[i][1], column) and sum(map(bool, rows[i][1])) > 1]
     titled = [i for i in above if any(_titled(cell, _LABEL | _PHOTO, _NAMING) for cell in rows[i][1])]
     if not above:

@@ -10,7 +10,7 @@ from fedleaf_client.photos.filing import Filing, side_named, split_crop
 from fedleaf_client.photos.finder import Finder
 from fedleaf_common import sheets
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.names import normalise
+from fedleaf_common.names import normalise, words
 
 _ARCHIVES = {".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"}
 _WORKBOOKS = {".xlsx", ".xls", ".ods"}
@@ -101,7 +101,8 @@ def _folders_stand(by_folder: Filing, labelled: tuple[Table, int], finder: Finde
     named_alike = {*map(_bare, in_folders)} & {*map(_bare, in_table)} or any(map(is_healthy, in_folders))
     if not differing or (one_to_one(in_folders, in_table) and all(name.isdecimal() for name in in_table)):
         return True
-    if not named_alike:
+    vague = {"condition", "category"} & {*words(labelled[0].header[labelled[1]] if labelled[0].header else "")}
+    if not (named_alike or vague) and {*in_folders} == {*filed.values()}:
         return False
     path, row = labelled[0].path, differing[0]
     raise FedleafError(

@@ -40,8 +40,10 @@ def plots_in(tables: Sequence[Table], finder: Finder) -> dict[Path, str]:
         path: plot
         for table in tables
         if table.plot is not None
-        for cell, plot in zip(table.cells(table.photo), _column(table, table.plot), strict=True)
-        for path in finder.candidates(cell, table.path)
+        for paths, plot in zip(
+            finder.column(table.cells(table.photo), table.path), _column(table, table.plot), strict=True
+        )
+        for path in paths
         if plot
     }
 
@@ -54,14 +56,17 @@ def _add_rows(filing: Filing, table: Table, label: int, finder: Finder) -> None:
     counts = Counter(labels)
     if len(labels) > 20 and len(counts) > 0.8 * len(labels):
         raise FedleafError(f'{table.path} gives nearly every photo its own class. Title the classes\' column "label".')
-    for (line, _), cell, name, crop, plot, written in zip(
-        table.rows, table.cells(table.photo), labels, crops, plots, sides, strict=True
+    cells = [
+        require_text(cell, table.path, row[0]) for cell, row in zip(table.cells(table.photo), table.rows, strict=True)
+    ]
+    for (line, _), cell, candidates, name, crop, plot, written in zip(
+        table.rows, cells, finder.column(cells, table.path), labels, crops, plots, sides, strict=True
     ):
         where = f"line {line} of {table.path.name}"
         if written and not side_named(written):
             raise FedleafError(f"{table.path}, line {line}: {written} is no side. Write train, val or test.")
         side = side_named(written) or own_side
-        found = _narrowed(finder.candidates(require_text(cell, table.path, line), table.path), side, name, finder)
+        found = _narrowed(candidates, side, name, finder)
         if len(found) > 1:
             raise FedleafError(
                 f"{table.path}, line {line}: {cell} could be {found[0]} or {found[1]}. Write its folder and ending too."

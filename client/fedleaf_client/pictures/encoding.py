@@ -3,16 +3,21 @@
 import base64
 import io
 
-from PIL import Image
+from PIL import Image, PngImagePlugin
+
+MARK = "made by fedleaf"
 
 
 def jpeg(picture: Image.Image, quality: int = 90) -> bytes:
-    Image.frombytes(picture.mode, picture.size, picture.tobytes()).save(data := io.BytesIO(), "JPEG", quality=quality)
+    Image.frombytes(picture.mode, picture.size, picture.tobytes()).save(
+        data := io.BytesIO(), "JPEG", quality=quality, comment=MARK
+    )
     return data.getvalue()
 
 
 def png(picture: Image.Image) -> bytes:
-    picture.save(data := io.BytesIO(), "PNG", bits=8)
+    (tags := PngImagePlugin.PngInfo()).add_text("Comment", MARK)
+    picture.save(data := io.BytesIO(), "PNG", bits=8, pnginfo=tags)
     return data.getvalue()
 
 

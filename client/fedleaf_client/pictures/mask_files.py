@@ -10,7 +10,6 @@ from fedleaf_client.photos import folders
 from fedleaf_client.photos.decode import UnreadablePhotoError, decode
 from fedleaf_client.pictures import encoding, out_folder, overlays
 from fedleaf_client.pictures.segmentation import segment
-from fedleaf_common import files
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.stages import Method
@@ -46,8 +45,8 @@ def segment_all(
                 unread.append(error)
                 continue
             found = segment(pixels, method)
-            files.write_atomically(out / f"{stem}.png", encoding.png(overlays.mask_of(found)))
-            files.write_atomically(out / _OVERLAYS / f"{stem}.jpg", encoding.jpeg(overlays.overlay(pixels, found)))
+            out_folder.write_picture(out / f"{stem}.png", encoding.png(overlays.mask_of(found)))
+            out_folder.write_picture(out / _OVERLAYS / f"{stem}.jpg", encoding.jpeg(overlays.overlay(pixels, found)))
             done.append(Segmented(folders.printable(photo), folders.printable(f"{stem}.png"), found.affected))
             advance()
     out_folder.write_index(out / _AREAS_FILE, [_COLUMNS, *map(_row, done)])

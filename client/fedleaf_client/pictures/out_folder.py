@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fedleaf_client.photos import folders
+from fedleaf_client.pictures.encoding import MARK
 from fedleaf_common import files, sheets
 from fedleaf_common.errors import FedleafError
 
@@ -20,6 +21,13 @@ def claim(index: Path, columns: Sequence[str], sources: Iterable[Path]) -> None:
                 f"{out} holds pictures, or a file {index.name}, that fedleaf did not make. Give another."
             )
         files.write_atomically(index, header)
+
+
+def write_picture(path: Path, data: bytes) -> None:
+    """Over nothing but an earlier one of ours: a photo may have been put in the folder since."""
+    if path.exists() and MARK.encode() not in path.read_bytes()[:2048]:
+        raise FedleafError(f"{path} is a picture that fedleaf did not make. Move it away, or give another folder.")
+    files.write_atomically(path, data)
 
 
 def write_index(index: Path, rows: Iterable[Sequence[str]]) -> None:

@@ -60,10 +60,6 @@ class Backbone(nn.Module):
         features: Tensor = self.trunk((pictures - self.mean) / self.deviation)
         return features
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        embedded: Tensor = self.projection(self.tail(self.features(pixels)))
-        return embedded
-
     @torch.no_grad()
     def load_offset(self, offset: Floats) -> None:
         """Set the trained weights to the pretrained ones plus `offset`."""

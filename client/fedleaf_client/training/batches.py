@@ -6,8 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedleaf_client.photos.collection import Photo
-from fedleaf_common.recipe import Recipe
+from fedleaf_common.recipe import Recipe, Training
 from fedleaf_common.seeds import derive_seed
+
+
+def round_size(photos: int, training: Training) -> tuple[int, int]:
+    """A round's steps, and the photos that they show in all."""
+    one_pass = math.ceil(photos / training.batch_size)
+    steps = min(max(one_pass, training.min_steps), training.max_steps)
+    return steps, photos if steps == one_pass else steps * min(training.batch_size, photos)
 
 
 def round_batches(photos: Sequence[Photo], recipe: Recipe, number: int, seed: int) -> list[list[tuple[Photo, int]]]:
@@ -15,10 +22,8 @@ def round_batches(photos: Sequence[Photo], recipe: Recipe, number: int, seed: in
 
     Each pass shows a photo's next view. A lab too large for one pass a round goes on where the last round stopped.
     """
-    training, count = recipe.training, len(photos)
-    one_pass = math.ceil(count / training.batch_size)
-    steps = min(max(one_pass, training.min_steps), training.max_steps)
-    length = count if steps == one_pass else steps * min(training.batch_size, count)
+    count = len(photos)
+    steps, length = round_size(count, recipe.training)
     passes, places = np.divmod(np.arange((number - 1) * length, number * length), count)
     orders = {p: np.random.default_rng(derive_seed(seed, p)).permutation(count) for p in set(passes.tolist())}
     views = []

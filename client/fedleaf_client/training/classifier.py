@@ -16,8 +16,6 @@ from fedleaf_common.arrays import Floats
 from fedleaf_common.design import Member
 from fedleaf_common.seeds import derive_seed
 
-_BATCH = 32
-
 
 class Classifier(nn.Module):
     """Its `head` answers for the classes of which the lab has photos. With `fine_tune` it has its own `tail` too."""
@@ -99,10 +97,11 @@ class Classifier(nn.Module):
         )
         return Samples(lambda rows, epoch: embeddings[(epoch + rows) % len(views), rows], truth)
 
-    @torch.no_grad()
     def _embed(self, name: str, views: list[View]) -> Tensor:
-        self._learner.workshop.backbones[name].load_offset(self._offsets[name])
-        return torch.cat([self._learner.embed(name, views[i : i + _BATCH]) for i in range(0, len(views), _BATCH)])
+        learner, workshop = self._learner, self._learner.workshop
+        workshop.backbones[name].load_offset(self._offsets[name])
+        embeddings = workshop.mapped(name, views, lambda features: learner.through_tail(name, features, views[0].exact))
+        return torch.from_numpy(embeddings).to(workshop.hardware.device)
 
 
 def _track_statistics(tail: nn.Module) -> list[nn.Module]:

@@ -1,5 +1,6 @@
 """Where training runs, and in which precision."""
 
+import gc
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -25,7 +26,11 @@ class Hardware:
 
     def cache_bytes(self) -> int:
         """Half of what a GPU has free. On a CPU, the system's own cache of the disk does that job."""
-        return torch.cuda.mem_get_info()[0] // 2 if self.device.type == "cuda" else 0
+        if self.device.type != "cuda":
+            return 0
+        gc.collect()  # An earlier run of a comparison may still hold its cache.
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0] // 2
 
     def __str__(self) -> str:
         return f"{self.device.type} in {str(self.dtype).removeprefix('torch.')}"

@@ -19,6 +19,7 @@ _STRAY = 4
 _FOLDS = 5
 _ACCEPTED = 0.95
 _ACCEPTED_UNSEEN = 0.9
+_WIDEST_UNSEEN = 2
 
 
 class Cloud(NamedTuple):
@@ -54,18 +55,16 @@ def fit(signatures: Sequence[Floats], labels: Integers, groups: Integers) -> Fam
     if count < MIN_PHOTOS:
         return None
 
-    def left_out(parts: Integers) -> Floats:
-        distances = np.zeros(count)
-        for part in np.unique(parts):
-            out = parts == part
-            if (~out).sum() > 1:
-                distances[out] = distance(_clouds(signatures, ~out), [signature[out] for signature in signatures])
-        return distances
+    def left_out(parts: Integers, least: int) -> list[float]:
+        """Each photo's distance from the other parts, if those have enough photos to tell."""
+        outs = (out for part in np.unique(parts) if (~(out := parts == part)).sum() >= least)
+        return [d for out in outs for d in distance(_clouds(signatures, ~out), [s[out] for s in signatures])]
 
     folds = (groups if len(np.unique(groups)) >= _FOLDS else np.arange(count)) % _FOLDS
-    limit = float(np.quantile(left_out(folds), _ACCEPTED))
-    unseen = float(np.quantile(left_out(np.unique(labels, return_inverse=True)[1] % _FOLDS), _ACCEPTED_UNSEEN))
-    return Familiarity(_clouds(signatures, np.ones(count, bool)), limit, max(limit, unseen))
+    limit = float(np.quantile(left_out(folds, MIN_PHOTOS // 2), _ACCEPTED))
+    by_class = left_out(np.unique(labels, return_inverse=True)[1] % _FOLDS, MIN_PHOTOS) or [limit]
+    unseen = np.clip(np.quantile(by_class, _ACCEPTED_UNSEEN), limit, _WIDEST_UNSEEN * limit)
+    return Familiarity(_clouds(signatures, np.ones(count, bool)), limit, float(unseen))
 
 
 def _clouds(signatures: Sequence[Floats], rows: Flags) -> tuple[Cloud, ...]:

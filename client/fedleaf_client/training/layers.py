@@ -1,4 +1,4 @@
-"""Stand-ins for a tail's layers: ones that train faster, and ones that train in a few fixed directions."""
+"""Stand-ins for a tail's layers that pass gradients back faster."""
 
 import math
 from typing import Any

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from fedleaf_client.photos.collection import Collection, Photo
 from fedleaf_client.photos.split import spends_validation
 from fedleaf_client.training.batches import round_batches
+from fedleaf_client.training.narrowing import Narrowed
 from fedleaf_client.training.views import View
 from fedleaf_client.training.wing import Wing, require_private_stages, wing_for
 from fedleaf_client.training.workshop import Workshop
 from fedleaf_common import names, schedule
 from fedleaf_common.arrays import Floats, Integers
+from fedleaf_common.messages import array_digest
 from fedleaf_common.seeds import derive_seed
 
 Offsets = Mapping[str, Floats]
@@ -23,7 +25,6 @@ Heads = dict[str, Floats]
 """Per backbone, a row of ANCHOR_WIDTH numbers for each of the lab's classes. Where one is absent, the anchors serve."""
 
 _MAX_HEAD_SAMPLES = 6000
-_SCORING_BATCH = 32
 _MAX_VALIDATION = 1000  # Scored every round, so bounded like the steps.
 
 
@@ -101,21 +102,21 @@ class Learner:
             changes[name] = backbone.change_from(offset)
         return changes, float(torch.stack(losses).mean())
 
-    @torch.no_grad()
     def logits(self, offsets: Offsets, heads: Heads, photos: Sequence[Photo], *, exact: bool = False) -> Floats:
         """Shaped (members, photos, classes), over all of the lab's classes."""
         logits = np.zeros((len(offsets), len(photos), len(self.anchors)), np.float32)
-        for row, (name, offset) in zip(logits, offsets.items(), strict=True):
-            backbone, head = self.workshop.backbones[name], self.head(name, heads)
-            backbone.load_offset(offset)
-            for start in range(0, len(photos), _SCORING_BATCH):
-                views = [
-                    View(self.wing_of(name).viewer, photo, exact=exact)
-                    for photo in photos[start : start + _SCORING_BATCH]
-                ]
-                projected = backbone.projection(self.embed(name, views))
-                row[start : start + len(views)] = (projected @ head.T).cpu().numpy()
+        for row, (name, offset) in zip(logits, offsets.items() if photos else (), strict=False):
+            row[:] = self.projected(name, offset, photos, exact=exact) @ heads.get(name, self.anchors).T
         return logits
+
+    def projected(self, name: str, offset: Floats, photos: Sequence[Photo], *, exact: bool) -> Floats:
+        backbone, views = (
+            self.workshop.backbones[name],
+            [View(self.wing_of(name).viewer, p, exact=exact) for p in photos],
+        )
+        backbone.load_offset(offset)
+        what = f"projected by {array_digest(offset)}" if exact else ""
+        return self.workshop.mapped(name, views, lambda x: backbone.projection(self.through_tail(name, x, exact)), what)
 
     def head(self, name: str, heads: Heads) -> Tensor:
         return torch.tensor(heads.get(name, self.anchors), device=self.workshop.hardware.device)
@@ -143,7 +144,8 @@ class Learner:
         ]
         optimiser = torch.optim.Adam(groups, fused=True)
         chance = torch.Generator().manual_seed(derive_seed(plan.seed, self._seed_name, name, number))
-        starts = [(w, w.detach().clone()) for w in (*tail, *backbone.projection.parameters())] if proximal else []
+        starts = [(w, w.detach().clone()) for w in backbone.parameters() if w.requires_grad] if proximal else []
+        gains = {m.change: m.gain for m in backbone.modules() if isinstance(m, Narrowed)} if proximal else {}
         losses = []
         for batch in batches:
             embedding = self.embed(name, batch)
@@ -154,7 +156,7 @@ class Learner:
             loss.backward()  # type: ignore[no-untyped-call]
             for weight, start in starts:  # FedProx (Li et al., 2020): the gradient of mu/2 times the squared change.
                 assert weight.grad is not None
-                weight.grad.add_(weight.detach() - start, alpha=proximal)
+                weight.grad.add_(weight.detach() - start, alpha=proximal * gains.get(weight, 1) ** 2)
             optimiser.step()
             optimiser.zero_grad()
             losses.append(loss.detach())
@@ -163,7 +165,9 @@ class Learner:
         return losses
 
     def embed(self, name: str, views: Sequence[View]) -> Tensor:
-        features = self.workshop.features(name, views)
-        with self.workshop.hardware.autocast(exact=views[0].exact), self.workshop.hardware.repeatable_attention():
+        return self.through_tail(name, self.workshop.features(name, views), views[0].exact)
+
+    def through_tail(self, name: str, features: Tensor, exact: bool) -> Tensor:
+        with self.workshop.hardware.autocast(exact=exact), self.workshop.hardware.repeatable_attention():
             embedding: Tensor = self.workshop.backbones[name].tail(features)
         return embedding.float()

@@ -18,14 +18,14 @@ class Narrowed(nn.Module):
 
     def __init__(self, layer: _Layer, channels: int) -> None:
         super().__init__()
-        self.layer, self._gain = layer, layer.weight.shape[1] / channels
+        self.layer, self.gain = layer, layer.weight.shape[1] / channels
         self.change = nn.Parameter(torch.zeros_like(layer.weight[:, :channels]))
         self.merged: nn.Module | None = None
         layer.weight.requires_grad_(False)
 
     def weight(self) -> Tensor:
         weight = self.layer.weight.clone()
-        weight[:, : self.change.shape[1]] += self._gain * self.change
+        weight[:, : self.change.shape[1]] += self.gain * self.change
         return weight
 
     def forward(self, inputs: Tensor) -> Tensor:

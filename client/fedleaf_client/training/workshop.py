@@ -12,12 +12,15 @@ from fedleaf_client.training.backbone import Backbone
 from fedleaf_client.training.cache import TrunkCache
 from fedleaf_client.training.device import pick_hardware
 from fedleaf_client.training.views import View
+from fedleaf_common.arrays import Floats
 from fedleaf_common.config import Settings
 from fedleaf_common.design import Design
 from fedleaf_common.recipe import MemberRecipe
 
 _TRUNK_BATCH = {"cpu": 4, "cuda": 16}
 """Always exactly this many: kernels round differently at other sizes, and a view must not depend on its company."""
+_SCORING_BATCH = 32
+_RECENT = 12
 
 
 class Stock:
@@ -28,6 +31,7 @@ class Stock:
         self.settings, self.hardware = settings, pick_hardware(settings.device, bfloat16=settings.bfloat16)
         self.cache = TrunkCache(cache_folder, int(settings.cache_gb * 1e9), self.hardware.cache_bytes(), sharers)
         self._backbones: dict[MemberRecipe, Backbone] = {}
+        self.recent: dict[str, Floats] = {}
 
     def backbone(self, member: MemberRecipe) -> Backbone:
         member = member.model_copy(update={"layers": None})
@@ -41,6 +45,7 @@ class Workshop:
 
     def __init__(self, design: Design, stock: Stock) -> None:
         self.design, self.plan, self.hardware, self._cache = design, stock.settings.plan, stock.hardware, stock.cache
+        self._recent = stock.recent
         self.backbones = {name: stock.backbone(member) for name, member in design.backbones.items()}
         self.digests = {name: backbone.pin.digest for name, backbone in self.backbones.items()}
         self._batch = _TRUNK_BATCH[self.hardware.device.type]
@@ -79,6 +84,19 @@ class Workshop:
             device
         )
         return stacked.permute(0, 3, 1, 2) if stacked.ndim == 4 else stacked
+
+    def mapped(self, name: str, views: Sequence[View], apply: Callable[[Tensor], Tensor], what: str = "") -> Floats:
+        """`apply` to a trunk's output, in batches. If `what` names it, labs with the same photos share the result."""
+        key = hashlib.sha256(" ".join([what, *(self._key(name, view) for view in views)]).encode()).hexdigest()
+        if (result := self._recent.pop(key, None)) is None:
+            batches = (views[start : start + _SCORING_BATCH] for start in range(0, len(views), _SCORING_BATCH))
+            with torch.no_grad():
+                result = torch.cat([apply(self.features(name, batch)) for batch in batches]).cpu().numpy()
+        if what:
+            self._recent[key] = result
+            for old in list(self._recent)[:-_RECENT]:
+                del self._recent[old]
+        return result
 
     def _lacking(self, views: Sequence[View]) -> list[str]:
         return [n for n in views[0].viewer.backbones if not all(self._cache.has(self._key(n, view)) for view in views)]

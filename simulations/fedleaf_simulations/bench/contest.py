@@ -14,11 +14,13 @@ import numpy as np
 
 from fedleaf_client.photos import split
 from fedleaf_client.photos.collection import Collection
+from fedleaf_client.training.batches import round_size
 from fedleaf_client.training.pretrained import weights_file
 from fedleaf_common import files
 from fedleaf_common.config import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
+from fedleaf_common.recipe import Training
 from fedleaf_simulations import ray_cluster, sites
 from fedleaf_simulations.bench import ours, peer
 from fedleaf_simulations.bench.records import Bench, Curve, LabPhotos, Ours, Task
@@ -92,17 +94,17 @@ def _task(photos: Sequence[Path], settings: Settings, progress: Progress) -> Tas
     return Task(
         photos=list(photos),
         settings=settings.model_copy(update={"alone": False}),
-        labs=list(map(_listed, labs)),
+        labs=[_listed(lab, recipe.training) for lab in labs],
         backbone=member.backbone,
         weights=weights_file(member.backbone, settings.weights).absolute(),
         size=member.size,
-        batch_size=recipe.training.batch_size,
     )
 
 
-def _listed(lab: Collection) -> LabPhotos:
+def _listed(lab: Collection, training: Training) -> LabPhotos:
     sides = {side: [(p.path.absolute(), p.label) for p in lab.on(side)] for side in ("train", "validation", "test")}
-    return LabPhotos(classes=len(lab.classes), **sides)
+    steps, shown = round_size(len(sides["train"]), training)
+    return LabPhotos(classes=len(lab.classes), steps=steps, shown=shown, **sides)
 
 
 def _side(module: str, task: Path, folder: Path, *arguments: object) -> Path:

@@ -16,7 +16,6 @@ from fedleaf_client.photos import split
 from fedleaf_client.photos.collection import Collection
 from fedleaf_client.training.backbone import Backbone
 from fedleaf_client.training.learner import Learner
-from fedleaf_client.training.views import View
 from fedleaf_common import files, updates
 from fedleaf_common.arrays import Floats
 from fedleaf_common.progress import Progress
@@ -28,7 +27,6 @@ from fedleaf_simulations.staging import Order, Trial
 
 RESULT_FILE = "ours.json"
 _MASKED_ROUNDS = 4
-_BATCH = 32
 
 
 def recipe() -> Recipe:
@@ -109,15 +107,11 @@ def _bare(learner: Learner, name: str) -> float:
     return time.perf_counter() - started
 
 
-@torch.no_grad()
 def _accuracy(learners: Sequence[Learner], name: str, offset: Floats) -> float:
     """As the peer is scored: afterwards, in float32, and over the classes that any lab trained."""
     first, tests = learners[0], {learner: learner.collection.on("test") for learner in learners}
-    backbone, distinct = first.workshop.backbones[name], {p.digest: p for photos in tests.values() for p in photos}
-    backbone.load_offset(offset)
-    views = [View(first.own_wing.viewer, photo, exact=True) for photo in distinct.values()]
-    parts = [backbone.projection(first.embed(name, views[i : i + _BATCH])) for i in range(0, len(views), _BATCH)]
-    projected = dict(zip(distinct, torch.cat(parts).cpu().numpy(), strict=True))
+    distinct = {photo.digest: photo for photos in tests.values() for photo in photos}
+    projected = dict(zip(distinct, first.projected(name, offset, list(distinct.values()), exact=True), strict=True))
     trained, scores = {learner.collection.classes[label].key for learner in learners for label in learner.own}, []
     for learner, photos in ((learner, photos) for learner, photos in tests.items() if photos):
         known = np.array([leaf_class.key in trained for leaf_class in learner.collection.classes])

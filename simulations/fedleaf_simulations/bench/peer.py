@@ -18,7 +18,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision.transforms import v2
 
 from fedleaf_common import files
@@ -74,7 +74,9 @@ def _train(task: Task, folder: Path, rate: float, message: Message, context: Con
     model = nn.Sequential(network, nn.Dropout(0.2), head).to(device).train()
     optimiser = torch.optim.Adam(model.parameters(), lr=rate)
     framing = [v2.RandomResizedCrop(task.size, (0.6, 1)), v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
-    for pictures, labels in DataLoader(_Photos(photos.train, framing), task.batch_size, shuffle=True):
+    order = torch.tensor(list(RandomSampler(photos.train, num_samples=photos.shown)))
+    batches = [batch.tolist() for batch in order.tensor_split(photos.steps)]
+    for pictures, labels in DataLoader(_Photos(photos.train, framing), batch_sampler=batches):
         optimiser.zero_grad()
         loss = nn.functional.cross_entropy(model(pictures.to(device)), labels.to(device), label_smoothing=0.1)
         loss.backward()  # type: ignore[no-untyped-call]

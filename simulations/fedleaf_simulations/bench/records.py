@@ -9,7 +9,11 @@ Labelled = list[tuple[Path, int]]
 
 
 class LabPhotos(Record):
+    """A round shows `shown` training photos in `steps` batches."""
+
     classes: int
+    steps: int
+    shown: int
     train: Labelled
     validation: Labelled
     test: Labelled
@@ -24,7 +28,6 @@ class Task(Stored):
     backbone: str
     weights: Path
     size: int
-    batch_size: int
 
 
 class Curve(Stored):
