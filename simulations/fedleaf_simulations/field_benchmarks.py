@@ -52,6 +52,9 @@ def declining(leaves: Path, run: Path, development: bool = False) -> None:
 def speed(leaves: Path, run: Path) -> None:
     """From a photo's file to its probabilities, against timm's networks in eager PyTorch, taking turns."""
     model, photos = next(_models(run))[1], _scored(leaves, "beans", TEST)[:30]
+    with TemporaryDirectory() as scratch:
+        Path(scratch, "small").write_bytes(shrinking.quantised(model))
+        small = Model(Path(scratch, "small"))
     members = files.load(Results, run / "results.json").recipe.members
     networks = [pretrained.load(member, None)[0] for member in members]
     heads = [torch.nn.LazyLinear(len(model.labels)) for _ in networks]
@@ -66,6 +69,7 @@ def speed(leaves: Path, run: Path) -> None:
         "eager": eager,
         "onnx": model.probabilities,
         "with area": model.predict,
+        "int8": small.probabilities,
     }
     times = defaultdict(list)
     for name, way in [*ways.items()] * 3:

@@ -48,7 +48,9 @@ def connected(address: str | None) -> Iterator[list[dict[str, float]]]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         caches = {"HF_HOME": HF_HOME, "XDG_CACHE_HOME": str(user_cache_path()), "PYTHONPATH": os.pathsep.join(sys.path)}
         try:
-            with patch.dict(os.environ, {} if address else caches | {"HOME": home, "USERPROFILE": home, "FLWR_LOG_LEVEL": "ERROR"}):
+            with patch.dict(
+                os.environ, {} if address else caches | {"HOME": home, "USERPROFILE": home, "FLWR_LOG_LEVEL": "ERROR"}
+            ):
                 ray.init(address or "local", include_dashboard=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise FedleafError(f"Ray did not start: {error} Check --ray-address, and Ray's version there.") from error

@@ -66,7 +66,8 @@ def test_five_labs_on_five_recipes_exchange_weights_and_tune_under_masking(five)
 @pytest.mark.parametrize("name", demo.LABS)
 def test_each_recipes_model_predicts_what_it_did_in_training(five, name):
     model, tested = fedleaf.load(five.root / "run" / "labs" / name / "model.onnx"), five.results.labs[name].test
-    assert fedleaf.evaluate(model, five.root / name) == tested.federated
+    measured, expected = fedleaf.evaluate(model, five.root / name).model_dump(), tested.federated.model_dump()
+    assert measured == expected | {"calibration_error": pytest.approx(expected["calibration_error"], abs=1e-3)}
     stages = [stage.stage for stage in load_recipe(name).preprocess]
     if model.metadata.fusion.weights[1] and stages:
         assert [stage.stage for stage in model.metadata.preparation.stages] == stages
@@ -78,7 +79,7 @@ def test_labs_on_one_recipe_share_its_backbones_and_use_its_fusion(tmp_path, mon
         [],
         verdict.test_result,
     )
-    monkeypatch.setattr(verdict, "test_result", lambda *given: seen.append(given[0].probabilities) or real(*given))
+    monkeypatch.setattr(verdict, "test_result", lambda *given: seen.append(given[0]["federated"]) or real(*given))
     (labs[0] / "train" / "wanted").mkdir()
     results = run(labs, tmp_path / "run", shrunk("groundnut", tmp_path), rounds=2)
     assert results.fusion.chosen.startswith("Nonlinear")

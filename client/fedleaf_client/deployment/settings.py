@@ -1,6 +1,5 @@
 """A lab's own settings. The server has no say in any of them."""
 
-
 from pydantic import Field
 
 from fedleaf_common.config import Machine, Privacy, Settings

@@ -1,11 +1,14 @@
 """A model with 8-bit weights, kept only if it does as well on the user's own photos."""
 
+import logging
+import math
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from onnxruntime.quantization import quantize_dynamic
 
 from fedleaf_client.diagnosis import model_file
 from fedleaf_client.diagnosis.assessment import assess
@@ -41,8 +44,8 @@ def shrink(model: Model, photos: Path, out: Path, progress: Progress) -> tuple[E
 
 
 def quantised(model: Model) -> bytes:
-    """Weights are rounded with a scale for each output channel, and widened again as the model loads."""
-    proto = onnx.load(model.path)
+    """Weights are rounded with a scale for each output channel. Most are widened again as the model loads."""
+    proto = _with_integer_products(model.path)
     graph, stored = proto.graph, {weights.name: weights for weights in proto.graph.initializer}
     axes = {node.input[1]: axis for node in graph.node if (axis := _output_axis(node)) is not None}
     for name, axis in axes.items():
@@ -56,6 +59,32 @@ def quantised(model: Model) -> bytes:
                 0, helper.make_node("Cast", [f"{name}/int8"], [f"{name}/float"], to=onnx.TensorProto.FLOAT)
             )
     return model_file.sealed(proto, model.metadata.model_copy(update={"int8": True}))
+
+
+def _with_integer_products(path: Path) -> onnx.ModelProto:
+    """A transformer's large products, which take most of the time, also run in 8 bits."""
+    graph = onnx.load(path).graph
+    large = {weights.name for weights in graph.initializer if math.prod(weights.dims) >= _MIN_WEIGHTS}
+    nodes = [
+        n.name for n in graph.node if n.op_type == "MatMul" and n.input[1] in large and not n.name.startswith("head/")
+    ]
+    if not nodes:
+        return onnx.load(path)
+    with TemporaryDirectory() as scratch:
+        logging.disable(logging.WARNING)
+        try:
+            # Seven bits, since x86 CPUs without VNNI overflow on eight.
+            quantize_dynamic(
+                onnx.load(path),
+                Path(scratch, "model.onnx"),
+                ["MatMul"],
+                per_channel=True,
+                reduce_range=True,
+                nodes_to_quantize=nodes,
+            )
+        finally:
+            logging.disable(logging.NOTSET)
+        return onnx.load(Path(scratch, "model.onnx"))
 
 
 def _output_axis(node: onnx.NodeProto) -> int | None:
