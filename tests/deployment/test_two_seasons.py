@@ -126,7 +126,8 @@ def test_a_lab_pins_the_keys_that_its_peers_hold(first):
 
 def test_no_name_path_or_private_key_of_a_lab_reaches_the_server(first):
     site = first.site
-    stored = b"".join(path.read_bytes() for path in site.server.path.rglob("*") if path.is_file()).lower()
+    agreed = site.server.path / "classes.json"  # The coordinator's own list.
+    stored = b"".join(p.read_bytes() for p in site.server.path.rglob("*") if p.is_file() and p != agreed).lower()
     key = (site.home("east") / "key.pem").read_text().splitlines()[1][-15:]
     for secret in (*CLASSES, "testcrop", "generated-0", "east-home", key):
         assert secret.lower().encode() not in stored + first.log.lower().encode()
