@@ -50,8 +50,12 @@ def differences(results: Results) -> str | None:
 
 def holdings(results: Results) -> str | None:
     """Who holds what: each lab's training and validation photos of each class."""
+
+    def named(lab: LabResult, label: str) -> str:
+        return label if "___" in label else f"{' + '.join(lab.crops)}: {label}"
+
     held = [
-        {f"{' + '.join(lab.crops)}: {label}": info.train + info.validation for label, info in lab.classes.items()}
+        {named(lab, label): info.train + info.validation for label, info in lab.classes.items()}
         for lab in results.labs.values()
     ]
     classes = list(dict.fromkeys(name for own in held for name in own))

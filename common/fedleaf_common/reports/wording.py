@@ -100,8 +100,7 @@ def limits(lab: LabResult) -> list[str]:
     """For the model card."""
     lines = [
         "A disease that is not listed here may be taken for one that is.",
-        "The test photos came from the same source as the training photos. Expect less in other fields, seasons and "
-        "cameras, and more answers of “not sure”.",
+        "In other fields and seasons, or with other cameras, expect lower accuracy and more answers of “not sure”.",
     ]
     if borrowed := _classes(lab, "other_labs"):
         lines.append(f"Unverified locally, since only other labs trained them: {', '.join(borrowed)}.")
