@@ -1,5 +1,6 @@
 """The class names on which a federation has agreed. A coordinator publishes them; no lab answers."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -52,9 +53,11 @@ def read_class_list(path: Path) -> ClassList:
 def _checked(written: Sequence[tuple[int, str, str]], path: Path) -> ClassList:
     classes = {}
     for line, crop, name in written:
-        crop, name = (sheets.require_text(cell, path, line) for cell in (crop, name))
+        crop, name = (" ".join(sheets.require_text(cell, path, line).split()) for cell in (crop, name))
         if "___" in name:
             crop, _, name = name.partition("___")
+        if any(cell and not re.match(_NAME, cell) for cell in (crop, name)):
+            raise FedleafError(f"{path}, line {line}: a name is too long or holds a control character. Type it again.")
         if normalise(name):
             classes[normalise(crop), normalise(name)] = {"crop": crop or None, "name": name}
     if not classes:

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
@@ -43,6 +44,7 @@ def connected(address: str | None) -> Iterator[list[dict[str, float]]]:
     else:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ray: Any = importlib.import_module("ray")
+    on_stop = signal.getsignal(signal.SIGTERM)
     with TemporaryDirectory() as home:
         # Without this file in its home, Ray asks the cloud providers' metadata addresses where it is running.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -54,6 +56,7 @@ def connected(address: str | None) -> Iterator[list[dict[str, float]]]:
                 ray.init(address or "local", include_dashboard=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise FedleafError(f"Ray did not start: {error} Check --ray-address, and Ray's version there.") from error
+        signal.signal(signal.SIGTERM, on_stop)  # Ray's own handler prints a stack trace.
         try:
             yield [node["Resources"] for node in ray.nodes() if node["Alive"]]
         finally:

@@ -62,6 +62,7 @@ def test_a_simulation_points_out_misspelt_classes_and_crops(tmp_path):
         "crop,class\njute,Rust\njute,a b\n",
         "Agreed;\n\nClass; Crop\nRust;jute\n;\na b;jute",
         "jute___Rust\r\njute___a b",
+        "crop,class\njute,Rust\njute,a\tb",
     ],
 )
 def test_a_class_list_as_people_write_it(tmp_path, content):
@@ -70,7 +71,14 @@ def test_a_class_list_as_people_write_it(tmp_path, content):
     assert [(entry.crop, entry.name) for entry in listed] == [("jute", "Rust"), ("jute", "a b")]
 
 
-@pytest.mark.parametrize(("content", "message"), [("jute,rust\njute,spot", "no titles"), ("\n", "names no class")])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("jute,rust\njute,spot", "no titles"),
+        ("\n", "names no class"),
+        ("crop,class\njute,ru\x1bst", "line 2: .* control"),
+    ],
+)
 def test_an_unclear_class_list_is_refused(tmp_path, content, message):
     (tmp_path / "classes.csv").write_text(content)
     with pytest.raises(FedleafError, match=message):

@@ -14,8 +14,8 @@ from fedleaf_common.recipe import load_recipe
 from fedleaf_server.checkpoint import Checkpoint
 from fedleaf_simulations.simulate import simulate
 from fedleaf_simulations.staging import Trial
-from processes import free_port
-from support import CLASSES, MOBILENET, cli, make_lab, run
+from processes import Process, free_port
+from support import CLASSES, MOBILENET, cli, command, make_lab, run
 
 
 @pytest.fixture(scope="module")
@@ -91,11 +91,15 @@ def test_compare_sets_methods_side_by_side(fedleaf, site, recipe, tmp_path):
     assert rows["alone"]["accuracy"] <= 2 / 3 < min(rows["fedleaf"]["accuracy"], rows["median"]["accuracy"])
 
 
-def test_ray_agrees_with_one_process(site, recipe, tmp_path):
+def test_ray_agrees_with_one_process_though_it_was_stopped(site, recipe, tmp_path):
     options = ["--recipe", recipe, "--rounds", 3, "--labs-per-site", 4, "--dropouts", 0.3, "--masking", "--no-alone"]
     (tmp_path / "two.toml").write_text("ray_cpus = 1\nbfloat16 = false")
+    options += ["--config", tmp_path / "two.toml"]
+    stopped = Process(command("simulate", site, "--out", tmp_path / "ray", *options, "--ray"), tmp_path / "log")
+    stopped.until(lambda: any(tmp_path.glob("ray/labs/*/federated.safetensors"))).popen.terminate()
+    assert "Stopped. Run the same command" in stopped.ends(130) and "SIGTERM" not in stopped.output
     for name, more in (("here", []), ("ray", ["--ray"])):
-        ended = cli("simulate", site, "--out", name, "--config", "two.toml", *options, *more, cwd=tmp_path)
+        ended = cli("simulate", site, "--out", name, *options, *more, cwd=tmp_path)
         assert not ended.returncode, ended.stderr
     here, there = (Checkpoint.load(tmp_path / name / "server") for name in ("here", "ray"))
     assert [s.summed for s in here.history.rounds] == [s.summed for s in there.history.rounds]
