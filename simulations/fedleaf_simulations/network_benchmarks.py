@@ -70,7 +70,7 @@ def _deploy(
         )
 
     def partition(ends: list[float]) -> None:
-        """Cut the first lab off for a minute of round 2."""
+        """Cut the first lab off for a minute, starting soon after round 1."""
         if network and ends:
             for direction in network.links[labs[0].name]:
                 direction.cut = 0 < time.monotonic() - ends[0] - _PARTITION_AFTER_S < _PARTITION_S

@@ -38,6 +38,7 @@ def require_ray() -> None:
 def connected(address: str | None) -> Iterator[list[dict[str, float]]]:
     """Join a cluster, or start one on loopback. Yields each machine's resources."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # A stray call would start a Ray without these settings.
     os.environ["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "0"
     if address:
         _require_reachable(address)
@@ -85,13 +86,40 @@ def run_apps(main: Callable[[Grid, Context], None], client: ClientApp, nodes: in
         over.wait()
 
     logging.getLogger("flwr").setLevel(logging.ERROR)
+    resources: Any = {"client_resources": {"num_cpus": cpus, "num_gpus": gpus}}
     try:
-        run_simulation(server, client, nodes, backend_config={"client_resources": {"num_cpus": cpus, "num_gpus": gpus}})
+        with _deferring_stop(over.set):
+            run_simulation(server, client, nodes, backend_config=resources)
     finally:
         over.set()
     if not outcome.done():
         raise FedleafError("Ray stopped before the run's end. Run the same command to go on.")
     outcome.result()
+
+
+@contextmanager
+def _deferring_stop(wind_down: Callable[[], None]) -> Iterator[None]:
+    """Interrupted, Flower would shut Ray down under its own threads, which then wait for their workers forever."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    stopped = False
+
+    def stop(*_: object) -> None:
+        nonlocal stopped
+        stopped = True
+        for number in handlers:
+            signal.signal(number, signal.SIG_DFL)
+        print("Waiting for Ray's workers. Press Ctrl-C again to stop at once.", file=sys.stderr)
+        wind_down()
+
+    for number in handlers:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if stopped:
+        raise KeyboardInterrupt
 
 
 def _require_reachable(address: str) -> None:

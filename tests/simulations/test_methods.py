@@ -91,11 +91,12 @@ def test_compare_sets_methods_side_by_side(fedleaf, site, recipe, tmp_path):
     assert rows["alone"]["accuracy"] <= 2 / 3 < min(rows["fedleaf"]["accuracy"], rows["median"]["accuracy"])
 
 
-def test_ray_agrees_with_one_process_though_it_was_stopped(site, recipe, tmp_path):
+def test_ray_agrees_with_one_process_though_it_was_stopped(site, recipe, tmp_path, request):
     options = ["--recipe", recipe, "--rounds", 3, "--labs-per-site", 4, "--dropouts", 0.3, "--masking", "--no-alone"]
     (tmp_path / "two.toml").write_text("ray_cpus = 1\nbfloat16 = false")
     options += ["--config", tmp_path / "two.toml"]
     stopped = Process(command("simulate", site, "--out", tmp_path / "ray", *options, "--ray"), tmp_path / "log")
+    request.addfinalizer(stopped.kill)
     stopped.until(lambda: any(tmp_path.glob("ray/labs/*/federated.safetensors"))).popen.terminate()
     assert "Stopped. Run the same command" in stopped.ends(130) and "SIGTERM" not in stopped.output
     for name, more in (("here", []), ("ray", ["--ray"])):
