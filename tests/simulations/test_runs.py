@@ -3,8 +3,6 @@
 import hashlib
 import shutil
 import signal
-import subprocess
-import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +14,7 @@ from fedleaf_client import conclusion, verdict
 from fedleaf_client.training.learner import Learner
 from fedleaf_common.errors import FedleafError
 from fedleaf_server.checkpoint import FILE_NAME, Checkpoint
+from processes import Process
 from support import CLASSES, MOBILENET, RESNET, cli, command, make_lab, run, small_recipe
 
 ROUNDS = 8
@@ -36,32 +35,21 @@ def unbroken(tmp_path_factory, recipe):
     return SimpleNamespace(labs=labs, out=root / "run", results=results)
 
 
-def stop_when(ready, arguments, how):
-    with subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as process:
-        while not ready():
-            assert process.poll() is None, process.stderr.read()
-            time.sleep(0.01)
-        process.send_signal(how)
-        return process.wait(), process.stderr.read()
-
-
 def test_ctrl_c_and_a_kill_change_nothing(unbroken, recipe, tmp_path):
-    arguments = ["simulate", *unbroken.labs, "--out", tmp_path, "--recipe", recipe, "--rounds", ROUNDS]
+    out, log = tmp_path / "run", tmp_path / "log"
+    arguments = ["simulate", *unbroken.labs, "--out", out, "--recipe", recipe, "--rounds", ROUNDS]
 
     def past_round_two():
-        return (tmp_path / "server" / FILE_NAME).exists() and len(
-            Checkpoint.load(tmp_path / "server").history.rounds
-        ) > 1
+        return (out / "server" / FILE_NAME).exists() and len(Checkpoint.load(out / "server").history.rounds) > 1
 
-    status, errors = stop_when(past_round_two, arguments, signal.SIGINT)
-    assert status == 130
-    assert "Run the same command" in errors
-    assert "Traceback" not in errors
-    status, errors = stop_when((tmp_path / "labs" / "south" / "alone.safetensors").exists, arguments, signal.SIGKILL)
-    assert status == -signal.SIGKILL
-    assert "resuming after round" in errors
+    first = Process(command(*arguments), log).until(past_round_two)
+    first.popen.send_signal(signal.SIGINT)
+    assert "Run the same command" in first.ends(130)
+    second = Process(command(*arguments), log).until((out / "labs" / "south" / "alone.safetensors").exists)
+    second.kill()
+    assert "resuming after round" in second.ends(-signal.SIGKILL)
     assert cli(*arguments).returncode == 0
-    assert contents(tmp_path) == contents(unbroken.out)
+    assert contents(out) == contents(unbroken.out)
 
 
 def test_a_finished_run_stays_as_it_is_when_repeated(unbroken, recipe):
