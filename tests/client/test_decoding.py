@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from fedleaf_client.photos import survey
 from fedleaf_client.photos.collection import read_collection
-from fedleaf_client.photos.decode import UnreadablePhotoError, decode
+from fedleaf_client.photos.decode import UnreadablePhotoError, decode, from_image
 from fedleaf_common.progress import Progress
 from support import fill, noise, put
 
@@ -30,6 +30,19 @@ def test_every_orientation_is_applied_once(tmp_path, kind, orientation):
     tagged.getexif()[0x0112] = orientation
     PICTURE.save(tmp_path / "photo.jpg", kind, exif=tagged.getexif().tobytes(), quality=95 if kind != "TIFF" else None)
     assert gap(decode(tmp_path / "photo.jpg", 96), ImageOps.exif_transpose(tagged)) < 4
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("JPEG", "CMYK"), ("PNG", "RGBA"), ("PNG", "RGB"), ("TIFF", "L")])
+def test_an_open_picture_is_treated_as_its_file_and_left_as_it_was(tmp_path, kind, mode):
+    tags = Image.Exif()
+    tags[0x0112] = 6
+    PICTURE.convert(mode).save(tmp_path / "photo", kind, exif=tags)
+    with Image.open(tmp_path / "photo") as opened, Image.open(tmp_path / "photo") as untouched:
+        made = from_image(opened, 96)
+        assert made.tobytes() == decode(tmp_path / "photo", 96).tobytes()
+        assert made.size == from_image(made, 96).size == (64, 96)
+        made.paste("red", (0, 0, 64, 96))
+        assert (opened.tobytes(), opened.mode, opened.size) == (untouched.tobytes(), mode, untouched.size)
 
 
 def test_broken_tags_beside_the_orientation_do_no_harm(tmp_path):

@@ -66,6 +66,20 @@ def decode(path: Path, size: int, content: bytes | None = None) -> Image.Image:
         raise UnreadablePhotoError(path, getattr(error, "strerror", None) or "it is damaged or cut short") from error
 
 
+def from_image(picture: Image.Image, size: int) -> Image.Image:
+    """What `decode` makes of a file, made of a picture that is already open. The caller's picture stays as it is."""
+    name = Path(str(getattr(picture, "filename", "") or "in memory"))
+    if not picture.width or not picture.height:
+        raise UnreadablePhotoError(name, "it is empty")
+    if picture.width * picture.height > MAX_PIXELS:
+        raise UnreadablePhotoError(name, f"it has more than {MAX_PIXELS // 10**6} megapixels")
+    try:
+        picture.load()
+        return _upright(_to_rgb(picture), picture)
+    except Exception as error:  # Each decoder raises its own kinds.
+        raise UnreadablePhotoError(name, "it is damaged, cut short or closed") from error
+
+
 def is_picture(path: Path) -> bool:
     """Whether a file starts as a picture does, whatever its name."""
     try:
@@ -88,6 +102,7 @@ def _unknown(start: bytes) -> str:
 
 def _upright(picture: Image.Image, stored: Image.Image) -> Image.Image:
     """Cameras and editors often leave broken tags beside sound pixels, so only the orientation is read."""
+    picture.info = {}  # Or its tags would be applied a second time.
     with suppress(Exception):
         return picture.transpose(_UPRIGHT[stored.getexif()[ExifTags.Base.Orientation]])
     return picture
