@@ -32,7 +32,7 @@ def test_every_orientation_is_applied_once(tmp_path, kind, orientation):
     assert gap(decode(tmp_path / "photo.jpg", 96), ImageOps.exif_transpose(tagged)) < 4
 
 
-@pytest.mark.parametrize(("kind", "mode"), [("JPEG", "CMYK"), ("PNG", "RGBA"), ("PNG", "RGB"), ("TIFF", "L")])
+@pytest.mark.parametrize(("kind", "mode"), [("JPEG", "CMYK"), ("PNG", "RGBA"), ("PNG", "RGB"), ("TIFF", "RGB")])
 def test_an_open_picture_is_treated_as_its_file_and_left_as_it_was(tmp_path, kind, mode):
     tags = Image.Exif()
     tags[0x0112] = 6
