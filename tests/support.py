@@ -59,7 +59,7 @@ def small_recipe(path, *backbones):
 
 
 def workshop(recipe, cache, **settings):
-    return Workshop(Design(recipe), Stock(Settings(**settings), cache))
+    return Workshop(Design(recipe), Stock(Settings(**settings), cache, Progress()))
 
 
 def run(labs, out, recipe, start_from=None, **settings):

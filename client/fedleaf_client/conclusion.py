@@ -1,12 +1,14 @@
 """The end of a lab's run: compare with training alone, choose, test once, and export."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedleaf_client import verdict
 from fedleaf_client.diagnosis import answers
 from fedleaf_client.diagnosis.metadata import Metadata, ModelClass, Tested
 from fedleaf_client.ensemble import Ensemble, choose_fusion
+from fedleaf_client.inspection.background import check_background
 from fedleaf_client.safeguards import Acquaintance
 from fedleaf_client.training.answer import Answer
 from fedleaf_client.training.export import Exporter
@@ -14,7 +16,7 @@ from fedleaf_client.training.graph import graph_of
 from fedleaf_client.verdict import Contender
 from fedleaf_common import files
 from fedleaf_common.design import FROZEN
-from fedleaf_common.results import ClassInfo, Kind, LabOutcome, Safeguards, Source, Spend, Tuning
+from fedleaf_common.results import ClassInfo, Kind, LabOutcome, RoundSummary, Safeguards, Source, Spend, Tuning
 
 MODEL_FILE = "model.onnx"
 OUTCOME_FILE = "outcome.json"
@@ -32,6 +34,7 @@ class HeldOut(files.Stored):
 def conclude(
     ensembles: dict[Kind, Ensemble],
     tuning: Tuning,
+    rounds: Sequence[RoundSummary] = (),
     *,
     home: Path,
     exporter: Exporter | None,
@@ -73,6 +76,7 @@ def conclude(
         for i, leaf_class in enumerate(collection.classes)
     ]
     crops, figures = sorted({leaf_class.crop for leaf_class in collection.classes}), getattr(test, choice.exported)
+    background = check_background(collection.photos) if exporter else None
     metadata = Metadata(
         classes=tuple(classes[i] for i in chosen.predictable),
         untrained=tuple(model_class for model_class in classes if model_class.source == "untrained"),
@@ -87,6 +91,7 @@ def conclude(
             temperature=temperature, calibration_photos=choice.validation_photos, familiar_photos=acquaintance.photos
         ),
         tested=figures and Tested(**figures.model_dump(include=set(Tested.model_fields))),
+        telling_background=background is not None and background.far_above_chance,
     )
     answer = Answer(graph.members, temperature, acquaintance.known, acquaintance.limits)
     gap = exporter.export(home / MODEL_FILE, chosen, graph, answer, metadata) if exporter else 0
@@ -115,8 +120,23 @@ def conclude(
         fusion=own["federated"].name if "federated" in own else None,
         privacy=privacy,
         safeguards=metadata.safeguards,
+        photos_used=_photos_used(chosen, choice.exported, rounds),
+        background=background,
     )
     files.save(home / OUTCOME_FILE, outcome)
+
+
+def _photos_used(ensemble: Ensemble, kind: Kind, rounds: Sequence[RoundSummary]) -> int | None:
+    """None where the lab's batches do not tell: under differential privacy, or if another lab trained for it."""
+    learner, log = ensemble.learner, ensemble.track.log
+    name, plan = learner.collection.name, learner.workshop.plan
+    if kind == "federated" and (plan.epsilon or plan.method == "pooled"):
+        return None
+    if kind == "federated" and log.local == list(learner.workshop.backbones):
+        return learner.photos_used(range(1, plan.rounds + 1))
+    summed = {r.number for r in rounds if r.fate == "kept" and any(name in labs for labs in r.summed.values())}
+    counted = set(log.curve) if kind == "alone" else summed
+    return learner.photos_used(counted) if counted <= set(log.trained_rounds) else None
 
 
 def _source(label: int, ensemble: Ensemble) -> Source:

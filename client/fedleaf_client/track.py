@@ -23,10 +23,11 @@ class _Log(files.Stored, frozen=False):
     """`scored` names the members in the stored logits (None: all), and `delivered` identifies the final weights.
     `score` is that of the last weights scored, and `best` the highest accuracy of any. `local` ones were not shared.
 
-    With local heads, the file holds them as they were before and after the round `heads_round`.
+    With local heads, the file holds them as they were before and after the round `heads_round`. `trained_rounds` lacks
+    those of formats 1 and 2, whose batches left photos out.
     """
 
-    format: int = 2
+    format: int = 3
     curve: dict[int, CurvePoint]
     predictable: list[int]
     scored: list[str] | None = None
@@ -35,6 +36,7 @@ class _Log(files.Stored, frozen=False):
     best: float = 0
     local: list[str] = []
     heads_round: int = 0
+    trained_rounds: list[int] = []
 
 
 class Track:
@@ -77,6 +79,7 @@ class Track:
 
     def trained(self, number: int, loss: float) -> None:
         self.log.curve[number] = CurvePoint(loss=loss)
+        self.log.trained_rounds = sorted({*self.log.trained_rounds, number})
 
     def validate(self, offsets: Offsets, after: int) -> None:
         """Score the weights that round `after` gave: the photos that the soft vote gets right, and all.

@@ -66,6 +66,15 @@ class Safeguards(Record):
     familiar_photos: int
 
 
+class Background(Record):
+    """How well photos' borders alone give their class: the mean recall, on groups that the classifier had not seen."""
+
+    photos: int
+    accuracy: float
+    chance: float
+    far_above_chance: bool
+
+
 class Difference(Record):
     """Federated minus alone, with a 95% interval on the difference in accuracy."""
 
@@ -119,10 +128,11 @@ class LabOutcome(Stored):
     """What a lab knows at the end of a run. `local` names the backbones that it trained by itself.
 
     A lab that carries common members has an `own_recipe`, whose members it fused by `own_fusion`. `fusion` names the
-    final rule if the lab chose that by itself.
+    final rule if the lab chose that by itself. `photos_used` counts the training photos that the exported model learned
+    from in this run, where that is known.
     """
 
-    format: int = 2
+    format: int = 3
     crops: list[str]
     classes: dict[str, ClassInfo]
     notes: list[str]
@@ -138,6 +148,8 @@ class LabOutcome(Stored):
     fusion: str | None = None
     privacy: Spend | None = None
     safeguards: Safeguards | None = None
+    photos_used: int | None = None
+    background: Background | None = None
 
     @property
     def exported_test(self) -> Evaluation | None:
@@ -211,7 +223,7 @@ class Succession(Record):
 class Results(Stored):
     """A simulation's results hold every lab, and a deployed lab's only itself."""
 
-    format: int = 2
+    format: int = 3
     generated: bool
     plan: Plan
     recipe: Recipe

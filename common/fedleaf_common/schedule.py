@@ -1,4 +1,4 @@
-"""What each round is for, and how fast it learns. A federation and a lab alone follow the same schedule."""
+"""How fast each round learns. A federation and a lab alone follow the same schedule."""
 
 import math
 
@@ -6,7 +6,7 @@ _LAST_PACE = 0.2
 
 
 def held_out_rounds(rounds: int) -> int:
-    """The rounds trained without validation photos. In the rest, the finishing rounds, small labs train on them too."""
+    """In a run that 0.1.0 or 0.2.0 began, the rounds before small labs train on their validation photos too."""
     return rounds - (rounds + 2) // 4
 
 

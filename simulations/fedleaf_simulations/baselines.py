@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedleaf_client.photos.collection import Collection
-from fedleaf_client.photos.split import spends_validation
 from fedleaf_client.training.batches import round_size
 from fedleaf_common.config import Settings
 from fedleaf_common.design import Design
@@ -47,23 +46,24 @@ def whole(design: Design) -> Design:
     return Design(uncut(design.own), design.common and uncut(design.common))
 
 
-def pool(labs: Sequence[Collection], designs: Sequence[Design]) -> tuple[Collection, Design]:
+def pool(labs: Sequence[Collection], designs: Sequence[Design], rounds: int) -> tuple[Collection, Design]:
     """One lab with all the labs' classes and photos, and as many steps a round as they take together."""
     if len(set(designs)) > 1 or designs[0].common:
         raise FedleafError("--method pooled needs one recipe for all labs. Give --recipe.")
     classes = dict(sorted({leaf_class.key: leaf_class for lab in labs for leaf_class in lab.classes}.items()))
-    labels, spends = {key: label for label, key in enumerate(classes)}, any(map(spends_validation, labs))
+    labels = {key: label for label, key in enumerate(classes)}
+    on_validation = any(lab.trains_on_validation for lab in labs)
     photos = [
         replace(photo, label=labels[lab.classes[photo.label].key])
         for lab in labs
         for photo in lab.photos
-        if photo.side == "train" or (photo.side == "validation" and spends_validation(lab) == spends)
+        if photo.side == "train" or (photo.side == "validation" and lab.trains_on_validation == on_validation)
     ]
     photos.sort(key=lambda photo: (photo.digest, photo.label))
-    together = replace(labs[0], name=POOL, classes=tuple(classes.values()), photos=tuple(photos), spends=spends)
+    together = replace(
+        labs[0], name=POOL, classes=tuple(classes.values()), photos=tuple(photos), trains_on_validation=on_validation
+    )
     recipe = designs[0].own
-    steps = {
-        bound: sum(round_size(sum(photo.side in sides for photo in lab.photos), recipe.training)[0] for lab in labs)
-        for bound, sides in (("min_steps", {"train"}), ("max_steps", {"train", "validation"}))
-    }
+    total = sum(round_size(len(lab.on("train")), recipe.training, rounds)[0] for lab in labs)
+    steps = {"min_steps": total, "max_steps": total}
     return together, Design(recipe.model_copy(update={"training": recipe.training.model_copy(update=steps)}))

@@ -68,13 +68,13 @@ def deal(site: Collection, experiment: Experiment) -> list[Collection]:
     if labs == 1:
         return [replace(site, photos=_by_content(site.photos))]
     if experiment.partition == "even" and not experiment.train_per_class:
-        held = [(*own, *site.on("test")) for own in _in_turn(photos, labs, by_group=site.is_grouped)]
+        held = [(*own, *site.on("test")) for own in _in_turn(photos, labs)]
     else:
         held = [_by_content([*own, *site.on("test")]) for own in _by_shares(site.name, photos, experiment)]
     if any(len({photo.label for photo in own if photo.side == "train"}) < 2 for own in held):
         raise FedleafError(f"{site.name} has too few photos for {labs} labs. Lower --labs-per-site.")
     hands = (replace(site, name=f"{site.name}-{number}", photos=own) for number, own in enumerate(held, 1))
-    return [split.keep_trainable(hand, {"validation"} - hand.given) for hand in hands]
+    return [split.fill_empty(split.keep_trainable(hand, {"validation"} - hand.given), "validation") for hand in hands]
 
 
 def shares(kind: Partition, skew: float, classes: int, labs: int, chance: np.random.Generator) -> Floats:
@@ -96,11 +96,11 @@ def shares(kind: Partition, skew: float, classes: int, labs: int, chance: np.ran
     return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
-def _in_turn(photos: Sequence[Photo], labs: int, *, by_group: bool) -> list[list[Photo]]:
-    turns: dict[object, int] = {}
+def _in_turn(photos: Sequence[Photo], labs: int) -> list[list[Photo]]:
+    turns: dict[str, int] = {}
     held: list[list[Photo]] = [[] for _ in range(labs)]
-    for index, photo in enumerate(sorted(photos, key=lambda p: (p.side, p.label, p.digest))):
-        held[turns.setdefault(photo.group if by_group else index, len(turns)) % labs].append(photo)
+    for photo in sorted(photos, key=lambda p: (p.side, p.label, p.digest)):
+        held[turns.setdefault(photo.group, len(turns)) % labs].append(photo)
     return held
 
 

@@ -1,7 +1,7 @@
 """A simulation's folder: what marks it as one run's own, and what may resume or continue it."""
 
 import hashlib
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,11 +21,11 @@ _NEW_FOLDER = "Give another --out for a new run"
 class Manifest(files.Stored):
     """All that decides a run's result. `labs` and `pins` hold digests; `earlier` is that of the run it continues.
 
-    `own` holds the recipes of the labs that do not use the federation's. A run of format 1 was not `grouped`: its
-    split knew only identical files as copies, and it keeps that split.
+    `own` holds the recipes of the labs that do not use the federation's. `sources` holds, for each lab, the digest
+    of its folder's photos before any split; formats 1 and 2 have none. `grouped` is false only in format 1.
     """
 
-    format: int = 2
+    format: int = 3
     plan: Plan
     recipe: Recipe
     pins: dict[str, str]
@@ -35,6 +35,7 @@ class Manifest(files.Stored):
     own: dict[str, Recipe] = {}
     grouped: bool = False
     masked: bool = False
+    sources: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,20 @@ class RunFolder:
         if files.occupied(self.path, self._manifest):
             raise FedleafError(f"{self.path} already holds something that is no fedleaf run. {_NEW_FOLDER}.")
 
-    def of_format_1(self) -> tuple[Recipe, set[str]] | None:
-        """Its recipe and the digests of its photos, if the folder holds a run of format 1, which must keep both."""
-        if (
-            not (self.server / checkpoint.FILE_NAME).exists()
-            or (stored := files.load(Manifest, self._manifest)).grouped
-        ):
-            return None
-        return stored.recipe, {digest for lab in stored.labs for digest in listing.listed_digests(self.home(lab))}
+    def recipe_of_format_1(self) -> Recipe | None:
+        """The recipe of a run of format 1, whose default is no longer ours."""
+        stored = self._begun()
+        return stored.recipe if stored and not stored.grouped else None
+
+    def as_stored(
+        self, labs: Sequence[Collection], sites: Mapping[Path, Collection], sources: Mapping[str, str]
+    ) -> list[Collection]:
+        """The labs with the split that this folder's run began with. Those of another run are left for `claim`."""
+        stored = self._begun()
+        if not stored or stored.labs.keys() != sources.keys() or stored.sources not in ({}, sources):
+            return list(labs)
+        trained = listing.load_trained(self.path)
+        return [listing.as_stored(lab, sites[lab.root].photos, self.home(lab.name), trained) for lab in labs]
 
     @contextmanager
     def claim(
@@ -106,6 +113,17 @@ class RunFolder:
         manifest = files.load(Manifest, self._manifest)
         return Earlier(state.next_season(), manifest.recipe, manifest.own, trained, digest)
 
+    def _begun(self) -> Manifest | None:
+        return files.load(Manifest, self._manifest) if (self.server / checkpoint.FILE_NAME).exists() else None
+
+    def _same_photos(self, stored: Manifest, wanted: Manifest, lab: Collection) -> bool:
+        if stored.sources:
+            return stored.sources[lab.name] == wanted.sources[lab.name]
+        if stored.labs[lab.name] == wanted.labs[lab.name]:
+            return True
+        # The digest of a dealt lab covers the order of dealing, which its list of photos does not keep.
+        return stored.plan.labs_per_site > 1 and listing.is_listed(self.home(lab.name), lab)
+
     def _require_same(self, stored: Manifest, wanted: Manifest, labs: Sequence[Collection]) -> None:
         differences = [f"{key} = {was}" for key, was in stored.plan if was != getattr(wanted.plan, key)]
         if stored.labs.keys() != wanted.labs.keys():
@@ -128,7 +146,7 @@ class RunFolder:
         changed = [
             f"{lab.name} ({listing.what_changed(self.home(lab.name), lab)})"
             for lab in labs
-            if stored.labs[lab.name] != wanted.labs[lab.name]
+            if not self._same_photos(stored, wanted, lab)
         ]
         if changed:
             raise FedleafError(

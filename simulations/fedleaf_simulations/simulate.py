@@ -7,7 +7,9 @@ from pathlib import Path
 from flwr.serverapp import ServerApp
 
 from fedleaf_client.conclusion import MODEL_FILE, OUTCOME_FILE
+from fedleaf_client.diagnosis.model_file import open_model
 from fedleaf_client.photos.collection import Collection
+from fedleaf_client.training.export_check import require_exportable
 from fedleaf_client.training.learner import Learner
 from fedleaf_common import files, identity
 from fedleaf_common.arrays import Floats
@@ -50,6 +52,11 @@ def perform(stage: Stage, progress: Progress, on_round: OnRound = lambda number,
     order, folder = stage.order, RunFolder(stage.order.out)
     start = stage.earlier.start if stage.earlier else Checkpoint()
     with folder.claim(stage.manifest, stage.collections, stage.trained, start):
+        if not order.trial:
+            _require_whole_models(folder, stage.collections)
+            for learner in stage.learners:
+                if not (folder.home(learner.collection.name) / OUTCOME_FILE).exists():
+                    require_exportable(learner, progress)
         _federate(stage, folder, progress, on_round)
         results = _collect(stage.manifest, stage.collections, folder)
         files.save(folder.results, results)
@@ -60,10 +67,19 @@ def perform(stage: Stage, progress: Progress, on_round: OnRound = lambda number,
         files.write_atomically(folder.report, render(results).encode())
         for working in [] if results.unfinished else (folder.cache, folder.home(baselines.POOL)):
             shutil.rmtree(working, ignore_errors=True)
-    for name in results.labs:
-        if not (model := folder.home(name) / MODEL_FILE).exists():
-            raise FedleafError(f"This run is finished, but {model} is gone. Put it back, or give another --out.")
     return results
+
+
+def _require_whole_models(folder: RunFolder, labs: Sequence[Collection]) -> None:
+    """A lab that has finished has deleted its working files, so its model cannot be made again."""
+    for home in (folder.home(lab.name) for lab in labs):
+        if (home / OUTCOME_FILE).exists():
+            try:
+                open_model(home / MODEL_FILE)
+            except FedleafError as error:
+                raise FedleafError(
+                    f"{home / MODEL_FILE} is gone or damaged. Put a copy back, or give another --out to train again."
+                ) from error
 
 
 def _federate(stage: Stage, folder: RunFolder, progress: Progress, on_round: OnRound) -> None:

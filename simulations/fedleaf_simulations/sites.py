@@ -2,11 +2,11 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fedleaf_client.photos import listing, near_misses, split
+from fedleaf_client.photos import near_misses, split
 from fedleaf_client.photos.collection import Collection, grouped, lab_name, read_collection
 from fedleaf_client.photos.naming import UNSPECIFIED
 from fedleaf_client.training.pretrained import checked_recipe
@@ -22,14 +22,13 @@ from fedleaf_simulations.run_folder import Earlier
 Resplit = Callable[[Collection], Collection]
 
 
-def read_labs(
-    sites: Sequence[Path],
-    settings: Settings,
-    progress: Progress,
-    resplit: Resplit = split.split,
-    ungrouped: Set[str] | None = None,
-) -> list[Collection]:
-    """The labs in name order, with their photos split. `ungrouped` are the photos of a run of format 1."""
+def read_labs(sites: Sequence[Path], settings: Settings, progress: Progress) -> list[Collection]:
+    """The labs in name order, with their photos split."""
+    return make_labs(read_sites(sites, settings, progress), settings, split.split)
+
+
+def read_sites(sites: Sequence[Path], settings: Settings, progress: Progress) -> list[Collection]:
+    """Each folder's photos as they are filed, with the copies among all of them found."""
     count = len(sites) * settings.labs_per_site
     if settings.masking and count < 2:
         raise FedleafError("One lab has nobody to mask its values with. Add a lab, or leave out --masking.")
@@ -38,7 +37,10 @@ def read_labs(
     _require_distinct_names(sites)
     read = [read_collection(site, progress) for site in sites]
     read = partition.of_crops(read, settings.crops) if settings.crops else read
-    read = grouped(read) if ungrouped is None else [listing.only_listed(site, ungrouped) for site in read]
+    return grouped(read)
+
+
+def make_labs(read: Sequence[Collection], settings: Settings, resplit: Resplit) -> list[Collection]:
     misses = near_misses.between(read)
     named = (replace(site, name_notes=tuple(misses[site.name])) for site in read)
     labs = [lab for site in named for lab in partition.deal(resplit(partition.drawn(site, settings)), settings)]

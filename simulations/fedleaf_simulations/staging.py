@@ -1,7 +1,7 @@
 """From a command's folders and settings to labs that are ready to answer. The same order always gives the same labs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from flwr.app import Context, Error, Message
@@ -84,33 +84,37 @@ class Stage:
         return Lab(learner, home, exporter, progress, order.generated, self.min_labs, masker, privacy)
 
 
-def stage(order: Order, progress: Progress, workers: int = 1) -> Stage:
-    """Writes nothing in the run's folder."""
+def stage(order: Order, progress: Progress, workers: int | None = None) -> Stage:
+    """Read the photos and load the backbones. It writes nothing in the run's folder. `workers` is set in Ray's."""
     folder, settings, trial, start_from = RunFolder(order.out), order.settings, order.trial, order.start_from
     folder.require_usable(order.photos)
     if start_from and start_from.resolve() == order.out.resolve():
         raise FedleafError("--from and --out name the same folder. Give the new season its own --out.")
     earlier = RunFolder(start_from).as_earlier() if start_from else None
     given = trial.recipe if trial else checked_recipe(settings.recipe) if settings.recipe else None
-    begun_with, ungrouped = folder.of_format_1() or (None, None)
+    begun_with = folder.recipe_of_format_1()
     given = begun_with if begun_with and (settings.recipe or "default").casefold() == "default" else given
-    labs = sites.read_labs(order.photos, settings, progress, trial.resplit if trial else split.split, ungrouped)
+    read = {site.root: site for site in sites.read_sites(order.photos, settings, progress)}
+    labs = sites.make_labs(list(read.values()), settings, trial.resplit if trial else split.split)
     recipe, designs = sites.designs_for(labs, settings, given, earlier)
     sites.require_sharing(designs, _min_labs(len(labs), settings))
     sites.require_turns([lab.name for lab in labs], settings, _min_labs(len(labs), settings))
-    keep = settings.epsilon or settings.share < 1  # A sampled lab's last unseen score could be many rounds old.
-    labs = [replace(lab, spends=False) if keep or designs[lab.name].fits_heads else lab for lab in labs]
     labs, trained = split.separate(labs, earlier.trained if earlier else set())
+    source_digests = {root: fingerprint(site) for root, site in read.items()}
+    sources = {lab.name: source_digests[lab.root] for lab in labs}
+    labs = folder.as_stored(labs, read, sources)
     for line in [] if trial else sites.overview(labs):
         progress.note(line)
     progress.note(f"Loading {', '.join(dict.fromkeys(n for design in designs.values() for n in design.backbones))}")
-    stock = Stock(settings, trial.cache if trial else folder.cache, workers)
+    trains_here = workers or not settings.on_ray
+    machine = settings if trains_here else settings.model_copy(update={"device": "cpu"})
+    stock = Stock(machine, trial.cache if trial else folder.cache, progress, workers or 1)
     trainers = [
         (lab, baselines.whole(designs[lab.name]) if settings.method == "whole" else designs[lab.name]) for lab in labs
     ]
     learners = [Learner(lab, Workshop(design, stock)) for lab, design in trainers]
     if settings.method == "pooled":
-        pool, design = baselines.pool(labs, list(designs.values()))
+        pool, design = baselines.pool(labs, list(designs.values()), settings.rounds)
         learners.append(Learner(pool, Workshop(design, stock)))
         learners[-1].workshop.plan = settings.plan.model_copy(update={"alone": False})
     pins = {name: digest for learner in learners for name, digest in learner.workshop.digests.items()}
@@ -126,7 +130,8 @@ def stage(order: Order, progress: Progress, workers: int = 1) -> Stage:
         labs={lab.name: fingerprint(lab) for lab in labs},
         earlier=earlier.digest if earlier else None,
         generated=order.generated,
-        grouped=ungrouped is None,
+        grouped=True,
+        sources=sources,
         masked=settings.masking,
     )
     return Stage(order, labs, learners, manifest, trained, earlier)

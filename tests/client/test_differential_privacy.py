@@ -29,7 +29,7 @@ def learner(tmp_path_factory, recipe):
     root = tmp_path_factory.mktemp("private")
     lab = split.split(read_collection(make_lab(root / "lab", CLASSES[:3], train=16), Progress()))
     workshop = support.workshop(load_recipe(recipe), root / "cache", rounds=ROUNDS, epsilon=3, bfloat16=False)
-    return Learner(replace(lab, spends=False), workshop)
+    return Learner(lab, workshop)
 
 
 def weights(learner, value=0.0):

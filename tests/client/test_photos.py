@@ -36,13 +36,34 @@ def test_every_class_keeps_a_training_photo(tmp_path):
     assert set(sides(fill(tmp_path, {f"class {i}": 1 for i in range(20)})).values()) == {"train"}
 
 
-def test_the_users_split_is_kept_and_their_validation_photos_never_train(tmp_path):
+def test_the_users_split_is_kept(tmp_path):
     fill(tmp_path, {"Train/a": 30, "Train/b": 30, "val/a": 3, "TEST/b": 3})
     expected = {("Train", "train"), ("val", "validation"), ("TEST", "test")}
     assert {(path.split("/")[0], side) for path, side in sides(tmp_path).items()} == expected
-    assert not split.spends_validation(read(tmp_path))
-    shutil.rmtree(tmp_path / "val")
-    assert split.spends_validation(read(tmp_path))
+
+
+def test_a_lab_whose_draw_gives_no_validation_photo_gets_one_from_its_largest_class(tmp_path):
+    for path, side in sides(fill(tmp_path, {"a": 3, "b": 12})).items():
+        if side == "validation":
+            (tmp_path / path).unlink()
+    assert [path[0] for path, side in sides(tmp_path).items() if side == "validation"] == ["b"]
+
+
+def test_every_season_validates_on_photos_that_no_season_trained_on(tmp_path):
+    (first,), trained = split.separate([read(fill(tmp_path, {"a": 40, "b": 40}))], set())
+    (second,), trained = split.separate([read(tmp_path)], trained)
+    assert second.on("validation") == first.on("validation") != []
+    assert not trained & {photo.digest for photo in second.on("validation")}
+
+
+def test_test_photos_validate_where_an_earlier_release_trained_on_the_validation_photos(tmp_path):
+    drawn = read(fill(tmp_path, {"a": 40, "b": 40}))
+    unseen = {photo.digest for photo in drawn.on("test")}
+    (lab,), trained = split.separate([drawn], {photo.digest for photo in drawn.photos} - unseen)
+    validation, test = ({photo.digest for photo in lab.on(side)} for side in ("validation", "test"))
+    assert len(validation) == round(len(unseen) / 3) > 0
+    assert (validation | test, validation & (test | trained)) == (unseen, set())
+    assert split.separate([drawn], trained)[0][0].photos == lab.photos
 
 
 def test_classes_match_by_name_across_sides(tmp_path):
@@ -111,4 +132,5 @@ def test_a_test_photo_takes_no_part_in_validation(tmp_path):
     fill(tmp_path, {"train/a": 2, "train/b": 2, "val/a": 3})
     shutil.copytree(tmp_path / "val", tmp_path / "test")
     (lab,), _ = split.separate(sites.read_labs([tmp_path], Settings(), Progress()), set())
-    assert (len(lab.on("validation")), len(lab.on("test"))) == (0, 3)
+    validation, test = ({photo.digest for photo in lab.on(side)} for side in ("validation", "test"))
+    assert (len(validation), len(test), validation & test) == (1, 2, set())

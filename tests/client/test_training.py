@@ -52,15 +52,24 @@ def photos(count):
 
 @pytest.mark.parametrize(("count", "steps"), [(2, 4), (17, 4), (81, 6), (5000, 24)])
 def test_steps_are_bounded_and_no_batch_is_empty(count, steps):
-    batches = round_batches(photos(count), Recipe(members=MEMBERS), 1, seed=0)
+    batches = round_batches(photos(count), Recipe(members=MEMBERS), 1, 16, seed=0)
     assert len(batches) == steps
     assert all(1 <= len(batch) <= 16 for batch in batches)
 
 
 def test_a_large_lab_works_through_all_its_photos_before_it_repeats_one():
-    rounds = [round_batches(photos(768), Recipe(members=MEMBERS), number, seed=0) for number in (1, 2, 3, 4)]
+    rounds = [round_batches(photos(768), Recipe(members=MEMBERS), number, 16, seed=0) for number in (1, 2, 3, 4)]
     seen = Counter(view for batches in rounds for batch in batches for view in batch)
     assert (len(seen), max(seen.values())) == (2 * 768, 1)
+
+
+@pytest.mark.parametrize(("count", "rounds"), [(6145, 16), (13_900, 16), (81_000, 16), (1000, 1), (777, 2)])
+def test_a_run_shows_every_training_photo(count, rounds):
+    held = photos(count)
+    batches = [b for n in range(1, rounds + 1) for b in round_batches(held, Recipe(members=MEMBERS), n, rounds, seed=0)]
+    assert len({photo for batch in batches for photo, _ in batch}) == count
+    assert max(map(len, batches)) == 16
+    assert sum(map(len, batches)) < count + 16 * rounds
 
 
 @pytest.fixture(scope="module")
@@ -84,12 +93,12 @@ def one_round(lab, cache, cache_gb=1, **training):
 )
 def test_bfloat16_is_used_only_where_the_cpu_has_it(monkeypatch, native, allowed, dtype):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert pick_hardware("cpu", bfloat16=allowed).dtype == dtype
+    assert pick_hardware("cpu", Progress(), bfloat16=allowed).dtype == dtype
 
 
 def test_a_last_batch_of_one_photo_trains(lab, tmp_path):
     training = {"batch_size": 2, "min_steps": 1}
-    batches = round_batches(lab.on("train"), Recipe(members=MEMBERS, training=Training(**training)), 1, 0)
+    batches = round_batches(lab.on("train"), Recipe(members=MEMBERS, training=Training(**training)), 1, 16, 0)
     assert len(batches[-1]) == 1
     change = one_round(lab, tmp_path, **training)
     assert np.isfinite(change).all()
@@ -103,6 +112,11 @@ def test_a_full_or_damaged_cache_changes_no_result(lab, tmp_path):
     for path in list((tmp_path / "ample").rglob("*.safetensors"))[::2]:
         path.write_bytes(path.read_bytes()[:100])
     assert np.array_equal(one_round(lab, tmp_path / "ample"), expected)
+    whole = {path: path.read_bytes() for path in (tmp_path / "ample").rglob("*.safetensors")}
+    for path, content in whole.items():
+        path.write_bytes(content[:-200] + bytes(100) + content[-100:])
+    assert np.array_equal(one_round(lab, tmp_path / "ample"), expected)
+    assert any(path.read_bytes() == content for path, content in whole.items())
 
 
 def test_a_folder_of_weights_stands_in_for_the_hub(tmp_path, recipe):
@@ -180,7 +194,7 @@ def test_features_that_fit_the_device_never_reach_the_disk(lab, tmp_path, monkey
 def test_a_narrowed_tail_starts_as_the_whole_one_and_merges_to_what_it_learned(backbone):
     pixels = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     members = (MemberRecipe(backbone=backbone, size=64, tail_stages=2, max_weights=most) for most in (None, 300_000))
-    wide, narrow = (Backbone(member, None, torch.device("cpu")) for member in members)
+    wide, narrow = (Backbone(member, None) for member in members)
     assert 270_000 < narrow.pin.length <= 300_000 < wide.pin.length
     features = wide.features(pixels)
     torch.testing.assert_close(narrow.tail(features), wide.tail(features), atol=1e-4, rtol=1e-4)
@@ -190,4 +204,4 @@ def test_a_narrowed_tail_starts_as_the_whole_one_and_merges_to_what_it_learned(b
     with narrowing.merged(narrow):
         torch.testing.assert_close(narrow.tail(features), learned)
     with pytest.raises(FedleafError, match="Raise its max_weights"):
-        Backbone(MemberRecipe(backbone=backbone, size=64, max_weights=1000), None, torch.device("cpu"))
+        Backbone(MemberRecipe(backbone=backbone, size=64, max_weights=1000), None)

@@ -89,7 +89,7 @@ def test_a_resumed_run_leaves_new_photos_for_the_next_and_names_missing_ones(tmp
 
     def resume(plan=Plan()):  # noqa: B008
         current = season.season_for(tmp_path / "runs", briefing)
-        photos = season.photos_for(current, read_collection(root, Progress()), begun=True, keeps_validation=False)
+        photos = season.photos_for(current, read_collection(root, Progress()), begun=True)
         season.set_up(current, briefing, plan, recipe, {}, photos, begun=True)
         return photos.collection
 
@@ -111,11 +111,12 @@ def test_a_worse_model_does_not_replace_the_current_one(tmp_path, monkeypatch, m
     monkeypatch.setattr(succession, "Model", lambda path: perfect)
     right = {photo.digest: index >= mistakes for index, photo in enumerate(lab.on("validation"))}
     files.save(tmp_path / HELD_OUT_FILE, HeldOut(right=right))
-    outcome = succession.compare(tmp_path, tmp_path, lab, retired=lab.on("train")[:2])
-    assert (outcome.replaced, outcome.right_before) == (replaced, len(right) + 2)
+    outcome = succession.compare(tmp_path, tmp_path, lab)
+    assert (outcome.replaced, outcome.right_before) == (replaced, len(right))
 
 
-def test_a_current_model_from_elsewhere_is_kept_when_replaced(tmp_path):
+def test_a_current_model_from_elsewhere_is_kept_when_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(succession, "opens", lambda model: True)
     files.write_atomically(tmp_path / MODEL_FILE, b"the lab's own")
     files.write_atomically(tmp_path / "runs" / "001" / MODEL_FILE, b"new")
     succession.install(tmp_path, tmp_path / "runs" / "001")

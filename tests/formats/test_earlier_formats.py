@@ -40,7 +40,6 @@ def holds(new, old):
 def test_format_1_opens_whole(name, kind):
     path = STORED / f"{name}.json"
     opened = files.load(kind, path)
-    assert opened.format == 2
     assert holds(opened.model_dump(mode="json"), json.loads(path.read_text()))
 
 

@@ -53,7 +53,8 @@ def test_a_class_that_no_lab_trained_is_named_and_cannot_be_predicted(federation
 
 def test_validation_photos_are_scored_only_until_they_are_trained_on(federation):
     west = federation.results.labs["west"]
-    assert west.trained_on_validation
+    assert not west.trained_on_validation
+    assert west.photos_used == sum(info.train for info in west.classes.values())
     for curve in west.curves.values():
         assert [number for number, point in curve.items() if point.accuracy is not None] == [1, 2, 3, 4]
 

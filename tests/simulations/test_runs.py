@@ -6,16 +6,22 @@ import signal
 from types import SimpleNamespace
 
 import numpy as np
+import onnxruntime
 import pytest
+import torch
 from filelock import FileLock
 
 import fedleaf
 from fedleaf_client import conclusion, verdict
+from fedleaf_client.photos import split
 from fedleaf_client.training.learner import Learner
+from fedleaf_common.config import Settings
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
 from fedleaf_server.checkpoint import FILE_NAME, Checkpoint
+from fedleaf_simulations import staging
 from processes import Process
-from support import CLASSES, MOBILENET, RESNET, cli, command, make_lab, run, small_recipe
+from support import CLASSES, MOBILENET, RESNET, cli, command, make_lab, put, run, small_recipe
 
 ROUNDS = 8
 
@@ -80,14 +86,50 @@ def test_changed_photos_are_named(unbroken, recipe, tmp_path):
         run([north, unbroken.labs[1]], unbroken.out, recipe, rounds=ROUNDS)
 
 
+def test_added_photos_are_named(unbroken, recipe, tmp_path):
+    north = shutil.copytree(unbroken.labs[0], tmp_path / "north")
+    put(north / "test" / "black_spot" / "new.jpg")
+    with pytest.raises(FedleafError, match=r"Photos have changed.*north \(test/black_spot/new.jpg\)"):
+        run([north, unbroken.labs[1]], unbroken.out, recipe, rounds=ROUNDS)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9999], lambda data: data[:99_999] + bytes(99) + data[100_098:]])
+def test_a_damaged_model_is_named(unbroken, recipe, tmp_path, damage):
+    model = shutil.copytree(unbroken.out, tmp_path / "run") / "labs" / "south" / "model.onnx"
+    model.write_bytes(damage(model.read_bytes()))
+    with pytest.raises(FedleafError, match=r"south.model\.onnx is gone or damaged"):
+        run(unbroken.labs, tmp_path / "run", recipe, rounds=ROUNDS)
+
+
+def test_a_recipe_that_cannot_be_exported_is_refused_before_the_rounds(unbroken, recipe, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("Constraints violated (count)\nand a page more")
+
+    monkeypatch.setattr(torch.onnx, "export", refuse)
+    monkeypatch.setattr(onnxruntime, "__version__", "another")
+    with pytest.raises(FedleafError, match=r"cannot be exported to ONNX.*\(count\)\)\. Run `pip install"):
+        run(unbroken.labs, tmp_path, recipe, rounds=ROUNDS)
+    assert Checkpoint.load(tmp_path / "server").history.rounds == []
+
+
+def test_a_run_keeps_its_stored_split_when_the_rules_for_splitting_change(unbroken, recipe, monkeypatch):
+    def stored_sides():
+        stage = staging.stage(staging.Order(unbroken.labs, unbroken.out, Settings(recipe=recipe)), Progress())
+        return [lab.photos for lab in stage.collections]
+
+    began = stored_sides()
+    monkeypatch.setattr(split, "VALIDATION_SHARE", 0.5)
+    assert stored_sides() == began
+    assert run(unbroken.labs, unbroken.out, recipe, rounds=ROUNDS) == unbroken.results
+
+
 def test_next_season_starts_from_the_earlier_backbones_and_recipe(unbroken, tmp_path):
     north = shutil.copytree(unbroken.labs[0], tmp_path / "north")
     (north / "train" / CLASSES[3]).mkdir()
     lab = run([north], tmp_path / "next", None, start_from=unbroken.out, rounds=1, alone=False).labs["north"]
     assert lab.curves["federated"][1].loss < 0.8 * unbroken.results.labs["north"].curves["federated"][1].loss
     assert lab.classes[CLASSES[3]].source == "other_labs"
-    assert unbroken.results.labs["north"].choice.validation_photos > 0
-    assert lab.choice.validation_photos == 0, "the earlier run trained on them in its finishing rounds"
+    assert lab.safeguards.calibration_photos == unbroken.results.labs["north"].choice.validation_photos > 0
     assert lab.test.alone is None
     with pytest.raises(FedleafError, match="other backbones"):
         run([north], tmp_path / "other", small_recipe(tmp_path / "r.toml", RESNET), start_from=unbroken.out)
@@ -119,4 +161,5 @@ def test_a_lab_that_diverges_once_is_left_out_once_and_alone_can_be_exported(unb
     assert "south was left out of round 2" in (tmp_path / "report.html").read_text()
     model = fedleaf.load(tmp_path / "labs" / "south" / "model.onnx")
     assert model.metadata.kind == "alone"
+    assert results.labs["south"].photos_used == sum(info.train for info in results.labs["south"].classes.values())
     assert fedleaf.evaluate(model, unbroken.labs[1]).confusion == results.labs["south"].test.alone.confusion

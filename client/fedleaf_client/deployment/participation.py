@@ -1,12 +1,13 @@
 """A lab's part in one run, from loading its backbones to its model, report and results."""
 
 import shutil
+from contextlib import suppress
 from functools import partial
 
 from flwr.clientapp import ClientApp
 
 from fedleaf_client.app import client_app
-from fedleaf_client.conclusion import OUTCOME_FILE
+from fedleaf_client.conclusion import MODEL_FILE, OUTCOME_FILE
 from fedleaf_client.deployment import policy, season, succession
 from fedleaf_client.deployment.home import Home
 from fedleaf_client.deployment.season import RESULTS_FILE, Photos, Season
@@ -15,12 +16,14 @@ from fedleaf_client.lab import Lab
 from fedleaf_client.photos.collection import Collection, lab_name
 from fedleaf_client.protection import masker_for, releases_for
 from fedleaf_client.training.export import Exporter
+from fedleaf_client.training.export_check import require_exportable
 from fedleaf_client.training.learner import Learner
 from fedleaf_client.training.pretrained import checked_recipe
 from fedleaf_client.training.workshop import Stock, Workshop
 from fedleaf_common import files
 from fedleaf_common.design import design_for
 from fedleaf_common.enrolment import Briefing, Standing
+from fedleaf_common.errors import FedleafError
 from fedleaf_common.messages import Finish
 from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import Recipe
@@ -43,15 +46,16 @@ def prepare(
         policy.check_recipe(briefing.recipe, settings)
     if recipe == briefing.recipe:
         policy.check_preprocessing(recipe, collection.photos)
-    keeps_validation = settings.epsilon is not None or design.fits_heads
-    photos = season.photos_for(current, collection, begun=begun, keeps_validation=keeps_validation)
+    photos = season.photos_for(current, collection, begun=begun)
     for note in photos.collection.notes[len(collection.notes) :]:
         progress.note(f"  {note}")
     progress.note(f"Loading {', '.join(design.backbones)}")
-    workshop = Workshop(design, Stock(settings.for_run(briefing), home.path / "cache"))
+    workshop = Workshop(design, Stock(settings.for_run(briefing), home.path / "cache", progress))
     season.set_up(current, briefing, workshop.plan, recipe, workshop.digests, photos, begun=begun)
     learner = Learner(photos.collection, workshop, seed_name=lab_name(collection.root))
     accept = partial(home.peers.accept, pin_new=not settings.only_trusted_peers, progress=progress)
+    if not current.concluded:
+        require_exportable(learner, progress)
     lab = Lab(
         learner,
         current.folder,
@@ -60,7 +64,7 @@ def prepare(
         min_labs=settings.min_labs,
         masker=masker_for(learner, briefing.digest, home=home.path, min_labs=settings.min_labs, accept=accept),
         privacy=releases_for(learner, briefing.run_id, home=home.path, folder=current.folder),
-        on_finish=partial(_record, home, current, workshop, briefing, photos),
+        on_finish=partial(_record, home, current, workshop, briefing, photos, progress),
     )
     views = [] if current.concluded else workshop.uncached(learner.views_needed())
     with progress.bar("Caching trunk output", len(views)) as advance:
@@ -69,14 +73,17 @@ def prepare(
     return client_app(lambda context: lab, narrate=True)
 
 
-def publish(home: Home, current: Season) -> Results:
-    """Bring a concluded run's files to the top of the home, unless they are there already."""
+def publish(home: Home, current: Season, progress: Progress = Progress()) -> Results:  # noqa: B008
+    """Bring a concluded run's files to the top of the home, and mend those that are there but damaged."""
     results, top = files.load(Results, current.folder / RESULTS_FILE), home.path / RESULTS_FILE
-    if not top.exists() or top.read_bytes() != (current.folder / RESULTS_FILE).read_bytes():
-        if results.succession is None or results.succession.replaced:
-            succession.install(home.path, current.folder)
-        for name in (_REPORT_FILE, RESULTS_FILE):
-            files.write_atomically(home.path / name, (current.folder / name).read_bytes())
+    published = top.exists() and top.read_bytes() == (current.folder / RESULTS_FILE).read_bytes()
+    if not published and (results.succession is None or results.succession.replaced):
+        succession.install(home.path, current.folder)
+    succession.mend(home.path, progress)
+    if not succession.opens(current.folder / MODEL_FILE):
+        progress.note(f"{current.folder / MODEL_FILE} is gone or damaged. The lab's current model is whole.")
+    files.write_atomically(home.path / _REPORT_FILE, (current.folder / _REPORT_FILE).read_bytes())
+    files.write_atomically(top, (current.folder / RESULTS_FILE).read_bytes())
     shutil.rmtree(home.path / "cache", ignore_errors=True)
     return results
 
@@ -88,9 +95,17 @@ def _recipe(briefing: Briefing, begun_with: Recipe | None, collection: Collectio
 
 
 def _record(
-    home: Home, current: Season, workshop: Workshop, briefing: Briefing, photos: Photos, request: Finish
+    home: Home,
+    current: Season,
+    workshop: Workshop,
+    briefing: Briefing,
+    photos: Photos,
+    progress: Progress,
+    request: Finish,
 ) -> None:
     if not current.concluded:
+        with suppress(FedleafError):  # With no earlier model left, this run's needs no comparison.
+            succession.mend(home.path, progress)
         outcome = files.load(LabOutcome, current.folder / OUTCOME_FILE)
         results = Results(
             generated=False,
@@ -104,8 +119,8 @@ def _record(
             rounds=list(request.rounds),
             fusion=request.tuning,
             masked=True,
-            succession=succession.compare(home.path, current.folder, photos.collection, photos.retired),
+            succession=succession.compare(home.path, current.folder, photos.collection),
         )
         files.write_atomically(current.folder / _REPORT_FILE, render(results).encode())
         files.save(current.folder / RESULTS_FILE, results)
-    publish(home, current)
+    publish(home, current, progress)

@@ -1,11 +1,11 @@
 """One run in a lab's home: its folder, and the photos and settings that it keeps to when resumed."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
 from pathlib import Path
 
 from fedleaf_client.photos import listing, split
-from fedleaf_client.photos.collection import Collection, Photo, grouped
+from fedleaf_client.photos.collection import Collection, grouped
 from fedleaf_common import files
 from fedleaf_common.config import Plan
 from fedleaf_common.enrolment import Briefing
@@ -41,12 +41,11 @@ class Season:
 
 @dataclass(frozen=True)
 class Photos:
-    """`retired` were once validation photos, until an earlier run trained on them."""
+    """A run's split photos. `digests` are those of all its files, and `trained` those that it is first to train on."""
 
     collection: Collection
     digests: list[str]
-    trained: set[str]
-    retired: list[Photo]
+    trained: Set[str]
 
 
 def seasons_in(runs: Path) -> list[Season]:
@@ -61,18 +60,18 @@ def season_for(runs: Path, briefing: Briefing) -> Season:
     return own[-1] if own else Season(runs / f"{int(seasons[-1].folder.name) + 1 if seasons else 1:03}", None)
 
 
-def photos_for(season: Season, collection: Collection, *, begun: bool, keeps_validation: bool) -> Photos:
-    """Split the photos. A run that has begun goes on without those added since."""
-    if begun and season.manifest:
-        collection = listing.only_listed(collection, set(season.manifest.photos))
+def photos_for(season: Season, collection: Collection, *, begun: bool) -> Photos:
+    """Split the photos. A run that has begun keeps its stored split, and goes on without photos added since."""
+    stored = season.manifest if begun else None
+    if stored:
+        collection = listing.only_listed(collection, set(stored.photos))
     (collection,) = grouped([collection])
     others = (other.folder for other in seasons_in(season.folder.parent) if other.folder != season.folder)
     before = frozenset().union(*map(listing.load_trained, others))
-    drawn = replace(split.split(collection), spends=False if keeps_validation else None)
-    (lab,), trained = split.separate([drawn], before)
-    known = {photo.group for photo in drawn.photos if photo.digest in before}
-    retired = [photo for photo in drawn.on("validation") if photo.group in known]
-    return Photos(lab, sorted({photo.digest for photo in collection.photos}), trained - before, retired)
+    (lab,), trained = split.separate([split.split(collection)], before)
+    if stored:
+        lab = listing.as_stored(lab, collection.photos, season.folder, listing.load_trained(season.folder))
+    return Photos(lab, sorted({photo.digest for photo in collection.photos}), trained - before)
 
 
 def set_up(

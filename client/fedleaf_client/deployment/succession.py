@@ -5,41 +5,62 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedleaf_client.conclusion import HELD_OUT_FILE, MODEL_FILE, HeldOut
+from fedleaf_client.deployment.season import RESULTS_FILE, seasons_in
 from fedleaf_client.diagnosis.assessment import same_class
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.photos.collection import Collection, Photo
 from fedleaf_common import files
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.results import Succession
+from fedleaf_common.progress import Progress
+from fedleaf_common.results import Results, Succession
 
-_MAX_RETIRED = 300
 
-
-def compare(home: Path, folder: Path, collection: Collection, retired: Sequence[Photo]) -> Succession | None:
-    """None if there is no current model to keep.
-
-    The new model's answers on this run's validation photos date from before it could train on them. Both models have
-    trained on the retired ones, which still show one that is broken.
-    """
+def compare(home: Path, folder: Path, collection: Collection) -> Succession | None:
+    """Score the current model and the run's on validation photos that neither trained on. None without the first."""
     try:
         current = Model(home / MODEL_FILE)
     except FedleafError:
         return None
-    new, held_out = Model(folder / MODEL_FILE), files.load(HeldOut, folder / HELD_OUT_FILE).right
-    fresh, retired = [p for p in collection.on("validation") if p.digest in held_out], retired[:_MAX_RETIRED]
-    before = _right(current, collection, [*fresh, *retired])
-    now = sum(held_out[photo.digest] for photo in fresh) + _right(new, collection, retired)
-    photos = len(fresh) + len(retired)
-    return Succession(replaced=photos > 0 and now >= before, photos=photos, right_before=before, right_now=now)
+    held_out = files.load(HeldOut, folder / HELD_OUT_FILE).right
+    photos = [photo for photo in collection.on("validation") if photo.digest in held_out]
+    before = _right(current, collection, photos)
+    now = sum(held_out[photo.digest] for photo in photos)
+    return Succession(replaced=bool(photos) and now >= before, photos=len(photos), right_before=before, right_now=now)
 
 
-def install(home: Path, folder: Path) -> None:
-    """A current model that came from elsewhere is kept too."""
+def mend(home: Path, progress: Progress) -> None:
+    """Put back a current model that is gone or damaged, from the last run whose model became the current one."""
+    if opens(home / MODEL_FILE):
+        return
+    for run in reversed(seasons_in(home / "runs")):
+        if run.concluded:
+            outcome = files.load(Results, run.folder / RESULTS_FILE).succession
+            if outcome is None or outcome.replaced:
+                install(home, run.folder, keep_as="model-damaged.onnx")
+                progress.note(f"{home / MODEL_FILE} was gone or damaged. It is now the model in {run.folder} again.")
+                return
+
+
+def install(home: Path, folder: Path, keep_as: str = "model-before.onnx") -> None:
+    """Make a run's model the current one. A current model that came from elsewhere is kept too."""
+    if not opens(folder / MODEL_FILE):
+        raise FedleafError(
+            f"{folder / MODEL_FILE} is gone or damaged. Restore it from a copy, or add --next-season to wait for the "
+            "next run."
+        )
     current = home / MODEL_FILE
     kept = folder.parent.glob("*/*.onnx")
     if current.exists() and not any(filecmp.cmp(current, model, shallow=False) for model in kept):
-        files.write_atomically(folder / "model-before.onnx", current.read_bytes())
+        files.write_atomically(folder / keep_as, current.read_bytes())
     files.write_atomically(current, (folder / MODEL_FILE).read_bytes())
+
+
+def opens(model: Path) -> bool:
+    try:
+        Model(model)
+    except FedleafError:
+        return False
+    return True
 
 
 def _right(model: Model, collection: Collection, photos: Sequence[Photo]) -> int:

@@ -40,9 +40,10 @@ class Metadata(Stored):
     The input is the upright RGB photo squeezed to `size` by `size` pixels, as uint8 (photos, size, size, 3).
     A model with a `preparation` takes the photo after that as its input "prepared", instead or as well.
     A model of format 1 has no `safeguards`, and its one output is not calibrated.
+    `telling_background` means that the borders of the lab's photos gave their classes away.
     """
 
-    format: int = 2
+    format: int = 3
     classes: tuple[ModelClass, ...]
     untrained: tuple[ModelClass, ...]
     size: int
@@ -57,3 +58,4 @@ class Metadata(Stored):
     tested: Tested | None = None
     checksum: Checksum | None = None
     int8: bool = False
+    telling_background: bool = False

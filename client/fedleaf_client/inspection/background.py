@@ -9,8 +9,7 @@ from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
 
 from fedleaf_client.photos.collection import Photo
-from fedleaf_common.arrays import Pixels
-from fedleaf_common.files import Record
+from fedleaf_common.results import Background
 
 _FOLDS = 4
 _MAX_PER_CLASS = 150
@@ -19,16 +18,7 @@ _FAR = 0.35
 _LUCK = 3
 
 
-class Background(Record):
-    """`accuracy` is the mean recall over classes, on photos whose group the classifier had not seen."""
-
-    photos: int
-    accuracy: float
-    chance: float
-    far_above_chance: bool
-
-
-def check_background(photos: Sequence[Photo], borders: Pixels) -> Background | None:
+def check_background(photos: Sequence[Photo]) -> Background | None:
     """None unless two classes have enough pictures, in enough groups."""
     firsts = {(photo.original, photo.label): index for index, photo in enumerate(photos)}
     taken: Counter[int] = Counter()
@@ -42,8 +32,9 @@ def check_background(photos: Sequence[Photo], borders: Pixels) -> Background | N
     truth, groups = [photos[index].label for index in sample], [photos[index].group for index in sample]
     if len(classes) < 2 or len(set(groups)) < _FOLDS:
         return None
+    borders = np.array([np.frombuffer(photos[index].border, np.uint8) for index in sample])
     forest = ExtraTreesClassifier(60, min_samples_leaf=2, class_weight="balanced", random_state=0)
-    answers = cross_val_predict(forest, borders[sample], truth, groups=groups, cv=StratifiedGroupKFold(_FOLDS))
+    answers = cross_val_predict(forest, borders, truth, groups=groups, cv=StratifiedGroupKFold(_FOLDS))
     accuracy, chance = float(balanced_accuracy_score(truth, answers)), 1 / len(classes)
     luck = np.sqrt(chance * (1 - chance) * sum(1 / count for count in Counter(truth).values())) / len(classes)
     far = accuracy - chance > max(_FAR * (1 - chance), _LUCK * luck)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedleaf_client.inspection.background import Background, check_background
+from fedleaf_client.inspection.background import check_background
 from fedleaf_client.photos import folders, near_misses, split
 from fedleaf_client.photos.collection import Collection, Photo, collect, grouped, training_problem
 from fedleaf_client.photos.filing import Side
@@ -16,6 +16,7 @@ from fedleaf_common.class_list import AgreedClass
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.files import Record, Stored
 from fedleaf_common.progress import Progress
+from fedleaf_common.results import Background
 
 TINY_SIDE = 100
 _DARK = 50
@@ -65,8 +66,8 @@ def inspect(path: Path, crop: str | None, agreed: Sequence[AgreedClass], progres
     if not read.photos and not read.skipped:
         raise FedleafError(problem)
     seen = [photo.look for photo in read.photos if photo.look is not None]
-    light, sharpness, sides, borders = (
-        np.array([look[name] for look in seen]) for name in ("light", "sharpness", "shorter_side", "border")
+    light, sharpness, sides = (
+        np.array([look[name] for look in seen]) for name in ("light", "sharpness", "shorter_side")
     )
     (lab,) = grouped([read])
     (drawn,), _ = split.separate([split.split(lab)], set())
@@ -95,7 +96,7 @@ def inspect(path: Path, crop: str | None, agreed: Sequence[AgreedClass], progres
         dark=flagged(light < _DARK),
         blurred=flagged((sharpness < _BLURRED) & (sides >= TINY_SIDE) & (light >= _DARK)),
         tiny=flagged(sides < TINY_SIDE),
-        background=check_background(lab.photos, borders),
+        background=check_background(lab.photos),
         names=[*near_misses.within(lab), *near_misses.against(lab, agreed)],
         notes=[*read.notes, *drawn.notes[len(lab.notes) :]],
         problem=problem,

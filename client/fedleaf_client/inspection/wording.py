@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fedleaf_client.inspection.findings import TINY_SIDE, Findings
+from fedleaf_common.reports import wording
 
 _IMBALANCED = 3
 _FEW = 10
@@ -46,16 +47,7 @@ def background(found: Findings) -> str:
     check = found.background
     if check is None:
         return "Too few photos, plants or plots to check whether the background gives the class away."
-    text = (
-        f"Their borders alone give {check.accuracy:.0%} of photos the right class; guessing gives {check.chance:.0%}."
-    )
-    if not check.far_above_chance:
-        return f"{text} The background gives little away."
-    return (
-        f"{text} So the background goes with the class, as when each is photographed in its own place or light. "
-        "A model can learn that in place of the disease, pass its test, and fail in a new field. Photograph every "
-        "class in the same surroundings. Where leaves fill the frame, the border is leaf, and this matters less."
-    )
+    return wording.background(check)
 
 
 def _some(paths: Sequence[str]) -> str:

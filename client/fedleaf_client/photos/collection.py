@@ -43,7 +43,7 @@ class Photo:
     """`label` indexes the lab's classes. `digest` is the SHA-256 of the file.
 
     Copies of one picture have the same `original`, and all that must stay on one side the same `group`. Both are the
-    photo's own digest until `grouped` has compared the `look`s.
+    photo's own digest until `grouped` has compared the `look`s, of which it keeps the colours of the `border`.
     """
 
     path: Path
@@ -54,6 +54,7 @@ class Photo:
     group: str = field(default="", kw_only=True)
     plot: str | None = field(default=None, kw_only=True)
     look: np.void | None = field(default=None, kw_only=True, compare=False, repr=False)
+    border: bytes = field(default=b"", kw_only=True, compare=False, repr=False)
 
     def open(self, size: int) -> Image.Image:
         content = self.path.read_bytes() if self.path.is_file() else b""
@@ -66,8 +67,8 @@ class Photo:
 class Collection:
     """`given` holds the sides that the user made. `notes` tell of anything passed over, apart from the `skipped`.
 
-    `name_notes` tell of near misses with other labs' names. `spends`, if set, overrules the split on whether
-    the finishing rounds train on the validation photos.
+    `name_notes` tell of near misses with other labs' names. `trains_on_validation` holds only in a run that
+    0.1.0 or 0.2.0 began, whose last quarter of rounds train on a small lab's validation photos too.
     """
 
     name: str
@@ -79,8 +80,7 @@ class Collection:
     notes: tuple[str, ...]
     skipped: tuple[Skipped, ...] = ()
     name_notes: tuple[str, ...] = ()
-    spends: bool | None = None
-    is_grouped: bool = False
+    trains_on_validation: bool = False
 
     def on(self, side: Side) -> list[Photo]:
         return [photo for photo in self.photos if photo.side == side]
@@ -138,6 +138,7 @@ def read_photos(
                     group=digest,
                     plot=plot,
                     look=finding["look"],
+                    border=finding["look"]["border"].tobytes(),
                 )
             )
         else:
@@ -148,7 +149,7 @@ def read_photos(
 def grouped(labs: Sequence[Collection]) -> list[Collection]:
     """Find the copies among all these labs' photos, and join them with each lab's plots."""
     photos = iter(grouped_photos([(lab_name(lab.root), lab.photos) for lab in labs]))
-    labs = [replace(lab, photos=tuple(next(photos) for _ in lab.photos), is_grouped=True) for lab in labs]
+    labs = [replace(lab, photos=tuple(next(photos) for _ in lab.photos)) for lab in labs]
     return [lab.noting(*_contradictions(lab)) for lab in labs]
 
 

@@ -1,17 +1,24 @@
 """The stored lists of a run's photos, by which a resumed or later run knows them."""
 
 import hashlib
-from collections.abc import Set
+from collections import defaultdict
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
-from fedleaf_client.photos.collection import Collection
+from fedleaf_client.photos.collection import Collection, Photo
 from fedleaf_client.photos.filing import Side
 from fedleaf_client.photos.folders import shown
 from fedleaf_common import files
 
 PHOTOS_FILE = "photos.json"
 TRAINED_FILE = "trained-photos.json"
+_MAY_BECOME: dict[Side, tuple[Side, ...]] = {
+    "train": ("train", "validation", "test"),
+    "validation": ("validation",),
+    "test": ("test", "validation"),
+}
+"""The sides that a split can give a photo, by the side under which it is filed."""
 
 
 class _ListedPhoto(files.Record):
@@ -39,6 +46,31 @@ def save_photos(folder: Path, lab: Collection) -> None:
     files.save(folder / PHOTOS_FILE, _list_photos(lab))
 
 
+def as_stored(lab: Collection, found: Sequence[Photo], folder: Path, trained: Set[str]) -> Collection:
+    """The lab with the photos and sides that the list in `folder` gives it, whatever the split would be today.
+
+    `found` are all photos of the lab's folder, before any split. `trained` is the run's list of trained photos.
+    """
+    if not is_listed(folder, lab):
+        sides = defaultdict(list)
+        for entry in files.load(_PhotoList, folder / PHOTOS_FILE).photos:
+            sides[entry.sha256, entry.label].append(entry.side)
+        photos = []
+        for photo in found:
+            free = sides[photo.digest, lab.classes[photo.label].label]
+            if side := next((side for side in _MAY_BECOME[photo.side] if side in free), None):
+                free.remove(side)
+                photos.append(replace(photo, side=side))
+        note = "This run keeps the photos and the split that it began with. Any others wait for a new run."
+        lab = replace(lab, photos=tuple(photos)).noting(note)
+    return replace(lab, trains_on_validation=any(photo.digest in trained for photo in lab.on("validation")))
+
+
+def is_listed(folder: Path, lab: Collection) -> bool:
+    """Whether the list in `folder` holds the lab's photos, classes and sides, under whatever names."""
+    return _content(files.load(_PhotoList, folder / PHOTOS_FILE).photos) == _content(_list_photos(lab).photos)
+
+
 def what_changed(folder: Path, lab: Collection) -> str:
     """How a lab differs from the list in `folder`, for a message."""
     path, now = folder / PHOTOS_FILE, _list_photos(lab).photos
@@ -47,10 +79,6 @@ def what_changed(folder: Path, lab: Collection) -> str:
     if not paths:
         return "its classes or its lab.toml"
     return f"{paths[0]} and {len(paths) - 1} more" if len(paths) > 1 else paths[0]
-
-
-def listed_digests(folder: Path) -> set[str]:
-    return {photo.sha256 for photo in files.load(_PhotoList, folder / PHOTOS_FILE).photos}
 
 
 def only_listed(lab: Collection, digests: Set[str]) -> Collection:
@@ -66,6 +94,10 @@ def save_trained(folder: Path, digests: Set[str]) -> None:
 
 def load_trained(folder: Path) -> frozenset[str]:
     return frozenset(files.load(_Trained, folder / TRAINED_FILE).sha256)
+
+
+def _content(photos: Sequence[_ListedPhoto]) -> list[tuple[str, str, Side]]:
+    return sorted((photo.sha256, photo.label, photo.side) for photo in photos)
 
 
 def _list_photos(lab: Collection) -> _PhotoList:

@@ -4,6 +4,7 @@ A photo's side follows from its group, and so from its own content unless it has
 thus moves none, each class divides in about the same shares, and copies land on one side in every lab.
 """
 
+from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
@@ -12,15 +13,15 @@ from fedleaf_client.photos.filing import Side
 
 VALIDATION_SHARE = 0.15
 TEST_SHARE = 0.2
-AMPLE_VALIDATION = 300
-"""A lab with this many validation photos has about 1,300 others, and can afford never to train on them."""
+_ENOUGH_VALIDATION = 30
+_MOST_BORROWED = 1 / 3
 
 
 def split(collection: Collection) -> Collection:
     """Draw from the training photos each side that the user did not give."""
     photos = (replace(p, side=_draw(p, collection.given)) if p.side == "train" else p for p in collection.photos)
     lab = keep_trainable(replace(collection, photos=tuple(photos)), {"validation", "test"} - collection.given)
-    return _lend_plot(_lend_plot(lab, "test"), "validation")
+    return fill_empty(fill_empty(lab, "test"), "validation")
 
 
 def fold(collection: Collection, index: int, folds: int) -> Collection:
@@ -32,28 +33,43 @@ def fold(collection: Collection, index: int, folds: int) -> Collection:
     return keep_trainable(split(replace(collection, photos=photos, given=frozenset({"train", "test"}))), {"test"})
 
 
-def spends_validation(collection: Collection) -> bool:
-    """Whether the finishing rounds train on the validation photos. A user's own val/ is never trained on."""
-    if collection.spends is not None:
-        return collection.spends
-    return "validation" not in collection.given and 0 < len(collection.on("validation")) < AMPLE_VALIDATION
-
-
 def separate(labs: Sequence[Collection], trained_before: Set[str]) -> tuple[list[Collection], set[str]]:
     """Let no lab validate or test on a group that any of them trains on, now or in an earlier run.
 
     `trained_before` holds digests. Also returns those of all photos that the backbones will have seen.
     """
-    known = {p.group for lab in labs for p in lab.photos if p.side == "train" or p.digest in trained_before}
-    labs = [_retire(lab, known) for lab in labs]
-    trained = known | {photo.group for photo in _spent(labs)}
-    labs = [_keep_out(lab, "test", trained, "trained on") for lab in labs]
+    wanted = [len(lab.on("validation")) for lab in labs]
+    trained = {p.group for lab in labs for p in lab.photos if p.side == "train" or p.digest in trained_before}
+    labs = [_keep_out(_retire(lab, trained), "test", trained, "trained on") for lab in labs]
     used = trained | {photo.group for lab in labs for photo in lab.on("test")}
-    labs = [
-        lab if spends_validation(lab) else _keep_out(lab, "validation", used, "trained or tested on") for lab in labs
-    ]
-    seen = [*(photo for lab in labs for photo in lab.on("train")), *_spent(labs)]
-    return labs, {*trained_before, *(photo.digest for photo in seen)}
+    labs = [_keep_out(lab, "validation", used, "trained or tested on") for lab in labs]
+    borrowed = {group for lab, count in zip(labs, wanted, strict=True) for group in _to_borrow(lab, count)}
+    labs = [_validate_on(lab, borrowed) for lab in labs]
+    return labs, {*trained_before, *(photo.digest for lab in labs for photo in lab.on("train"))}
+
+
+def _to_borrow(lab: Collection, wanted: int) -> list[str]:
+    """Test groups to validate on, for a lab that has lost most of its `wanted` validation photos to training.
+
+    Its test photos are then the only ones that the backbones have not seen.
+    """
+    held = len(lab.on("validation"))
+    if held >= min(wanted / 2, _ENOUGH_VALIDATION):
+        return []
+    sizes = Counter(photo.group for photo in lab.on("test"))
+    borrowed = []
+    for group in sorted(sizes)[: round(_MOST_BORROWED * len(sizes))]:
+        if held < wanted:
+            borrowed.append(group)
+            held += sizes[group]
+    return borrowed
+
+
+def _validate_on(lab: Collection, groups: Set[str]) -> Collection:
+    moved = {photo for photo in lab.on("test") if photo.group in groups}
+    photos = tuple(replace(photo, side="validation") if photo in moved else photo for photo in lab.photos)
+    note = f"Too few validation photos are unseen, so some test photos validate instead of testing ({len(moved)})."
+    return replace(lab, photos=photos).noting(note) if moved else lab
 
 
 def _retire(collection: Collection, trained: Set[str]) -> Collection:
@@ -75,10 +91,6 @@ def _keep_out(collection: Collection, side: Side, groups: Set[str], used: str) -
     return replace(collection, photos=photos).noting(note) if dropped else collection
 
 
-def _spent(labs: Sequence[Collection]) -> list[Photo]:
-    return [photo for lab in labs if spends_validation(lab) for photo in lab.on("validation")]
-
-
 def keep_trainable(collection: Collection, drawn: Set[str]) -> Collection:
     """An exception to stability: a class with no training photo gets a group back from the sides that we drew."""
     trainable, returned = {photo.label for photo in collection.on("train")}, set()
@@ -90,13 +102,20 @@ def keep_trainable(collection: Collection, drawn: Set[str]) -> Collection:
     return replace(collection, photos=tuple(photos))
 
 
-def _lend_plot(collection: Collection, side: Side) -> Collection:
-    """The other exception: a few plots may all draw one side. An empty side then gets one that training can spare."""
-    training = collection.on("train")
+def fill_empty(collection: Collection, side: Side) -> Collection:
+    """The other exception: a drawn side that is empty gets a group that training can spare.
+
+    The test gets only a plot. Validation, without which nothing can be chosen or calibrated, takes any group.
+    """
     if side in collection.given or collection.on(side):
         return collection
-    for group in sorted({photo.group for photo in training if photo.plot}, reverse=side == "test"):
-        if {p.label for p in training if p.group != group} == {p.label for p in training}:
+    training = collection.on("train")
+    sizes = Counter(photo.label for photo in training)
+    candidates = sorted({photo.group for photo in training if photo.plot}, reverse=side == "test")
+    if side == "validation":
+        candidates += [photo.group for photo in sorted(training, key=lambda photo: (-sizes[photo.label], photo.group))]
+    for group in dict.fromkeys(candidates):
+        if {p.label for p in training if p.group != group} == sizes.keys():
             photos = (replace(p, side=side) if p.side == "train" and p.group == group else p for p in collection.photos)
             return replace(collection, photos=tuple(photos))
     return collection

@@ -21,7 +21,7 @@ class Backbone(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, member: MemberRecipe, folder: Path | None, device: torch.device) -> None:
+    def __init__(self, member: MemberRecipe, folder: Path | None) -> None:
         """`folder` holds the pretrained weights, if they are not to be downloaded."""
         super().__init__()
         network: Any
@@ -42,7 +42,7 @@ class Backbone(nn.Module):
             raise FedleafError(f"The projection of {member.backbone} alone has {fixed} weights. Raise its max_weights.")
         nn.init.zeros_(self.projection.weight)
         nn.init.zeros_(self.projection.bias)
-        self.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
         self._shared = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         self._pretrained = self._flat()
         self.pin = Pin(
@@ -51,6 +51,11 @@ class Backbone(nn.Module):
             size=member.size,
             shapes={name: tuple(weight.shape) for name, weight in self._shared.items()},
         )
+
+    def move_to(self, device: torch.device) -> None:
+        self.zero_grad()
+        self.to(device)
+        self._pretrained = self._pretrained.to(device)
 
     def features(self, pixels: Tensor) -> Tensor:
         """The trunk's output for uint8 pictures shaped (photos, height, width, 3), resized if they are another size."""

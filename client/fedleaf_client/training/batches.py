@@ -10,20 +10,22 @@ from fedleaf_common.recipe import Recipe, Training
 from fedleaf_common.seeds import derive_seed
 
 
-def round_size(photos: int, training: Training) -> tuple[int, int]:
-    """A round's steps, and the photos that they show in all."""
+def round_size(photos: int, training: Training, rounds: int) -> tuple[int, int]:
+    """A round's steps, and the photos that they show in all. The run's `rounds` show every photo at least once."""
     one_pass = math.ceil(photos / training.batch_size)
-    steps = min(max(one_pass, training.min_steps), training.max_steps)
+    steps = max(min(one_pass, training.max_steps), training.min_steps, math.ceil(one_pass / rounds))
     return steps, photos if steps == one_pass else steps * min(training.batch_size, photos)
 
 
-def round_batches(photos: Sequence[Photo], recipe: Recipe, number: int, seed: int) -> list[list[tuple[Photo, int]]]:
+def round_batches(
+    photos: Sequence[Photo], recipe: Recipe, number: int, rounds: int, seed: int
+) -> list[list[tuple[Photo, int]]]:
     """Batches of (photo, view number), of near-equal size, from an endless series of shuffled passes.
 
     Each pass shows a photo's next view. A lab too large for one pass a round goes on where the last round stopped.
     """
     count = len(photos)
-    steps, length = round_size(count, recipe.training)
+    steps, length = round_size(count, recipe.training, rounds)
     passes, places = np.divmod(np.arange((number - 1) * length, number * length), count)
     orders = {p: np.random.default_rng(derive_seed(seed, p)).permutation(count) for p in set(passes.tolist())}
     views = []

@@ -1,6 +1,9 @@
 """Trunk output on the device or on disk, so that a photo's view passes through each trunk once."""
 
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import safetensors.torch
@@ -12,18 +15,24 @@ from fedleaf_common import files
 
 
 class TrunkCache:
-    """A bounded store that never changes a result: what does not fit, or cannot be read back, is computed again.
+    """A bounded store that never changes a result: what does not fit, or comes back damaged, is computed again.
 
-    It never takes the last of a disk, and gives space back when something else does. The first `device_bytes` stay
-    where they were computed, and never reach the disk.
+    It never takes the last of a disk, and gives space back when something else does. The first entries stay where they
+    were computed, and never reach the disk: as many bytes as `device_bytes` allows when the first one comes.
     """
 
-    def __init__(self, folder: Path, limit_bytes: int, device_bytes: int = 0, sharers: int = 1) -> None:
-        self._folder, self._device_room = folder, device_bytes // sharers
+    def __init__(self, folder: Path, limit_bytes: int, device_bytes: Callable[[], int], sharers: int = 1) -> None:
+        """`sharers` counts the processes that divide the disk's limit among them."""
+        self._folder = folder
+        self._device_bytes = device_bytes
         self._held: dict[str, Tensor] = {}
         self._room = (limit_bytes - sum(path.stat().st_size for path in self._stored())) // sharers
         self._disk_full = self._room <= 0
         self.make_way()
+
+    @cached_property
+    def _device_room(self) -> int:
+        return self._device_bytes()
 
     @property
     def full(self) -> bool:
@@ -36,9 +45,18 @@ class TrunkCache:
         if key in self._held:
             return self._held[key]
         try:
-            return safetensors.torch.load(self._path(key).read_bytes())["features"]
-        except (OSError, SafetensorError):
+            data = self._path(key).read_bytes()
+        except OSError:
             return None
+        with suppress(SafetensorError, KeyError):
+            stored = safetensors.torch.load(data)
+            if stored["crc32"].item() == _checksum(key, stored["features"]):
+                return stored["features"]
+        with suppress(OSError):
+            self._path(key).unlink()
+            self._room += len(data)
+            self._disk_full = False
+        return None
 
     def put(self, key: str, features: Tensor) -> None:
         if features.nbytes <= self._device_room:
@@ -48,7 +66,9 @@ class TrunkCache:
         self._device_room = 0
         if self._disk_full:
             return
-        data, path = safetensors.torch.save({"features": features.cpu().contiguous()}), self._path(key)
+        features = features.cpu().contiguous()
+        data = safetensors.torch.save({"features": features, "crc32": torch.tensor(_checksum(key, features))})
+        path = self._path(key)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._disk_full = len(data) > min(self._room, files.spare_bytes(self._folder))
@@ -57,6 +77,13 @@ class TrunkCache:
             self._disk_full = True
             with suppress(OSError):
                 path.unlink()
+
+    def leave_device(self) -> bool:
+        """Give the device's memory back for good. Returns whether the cache held any."""
+        held = bool(self._held)
+        self._held = {}
+        self._device_room = 0
+        return held
 
     def make_way(self) -> None:
         """Delete the newest entries, which are the least used, while the cache is over its limit or the disk short."""
@@ -74,3 +101,8 @@ class TrunkCache:
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.safetensors"
+
+
+def _checksum(key: str, features: Tensor) -> int:
+    described = zlib.crc32(f"{key} {features.dtype} {tuple(features.shape)}".encode())
+    return zlib.crc32(features.flatten().view(torch.uint8).numpy().data, described)

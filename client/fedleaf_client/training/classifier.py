@@ -42,7 +42,8 @@ class Classifier(nn.Module):
     @classmethod
     def fitted(cls, learner: Learner, member: Member, offsets: Offsets) -> Self:
         seed = derive_seed(learner.workshop.plan.seed, member.name)
-        with torch.random.fork_rng():
+        device = learner.workshop.hardware.device
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.manual_seed(seed)
             classifier = cls(learner, member, offsets)
             train, validation = classifier._samples(learner.head_views()), classifier._plain(learner.validation)

@@ -1,6 +1,7 @@
 """Where training runs, and in which precision."""
 
 import gc
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,43 @@ class Hardware:
         return f"{self.device.type} in {str(self.dtype).removeprefix('torch.')}"
 
 
-def pick_hardware(wanted: str, *, bfloat16: bool) -> Hardware:
+def pick_hardware(wanted: str, progress: Progress, *, bfloat16: bool) -> Hardware:
+    """`wanted` is cpu, cuda, or auto for a GPU if there is one that works."""
     if wanted != "cpu" and torch.cuda.is_available():
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = False
-        device, native = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)
+        try:
+            _try_kernels()
+        except RuntimeError as error:
+            problem = f"PyTorch cannot compute on this GPU ({str(error).strip().splitlines()[0]})."
+            if wanted == "cuda":
+                raise FedleafError(f"{problem} Install a build of PyTorch for it, or give --device cpu.") from error
+            progress.note(f"{problem} Using the CPU.")
+        else:
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+            return Hardware(torch.device("cuda"), torch.bfloat16 if bfloat16 and native else torch.float32)
     elif wanted == "cuda":
-        raise FedleafError('PyTorch finds no CUDA device. Check the driver, or set device = "cpu".')
-    else:
-        device, native = "cpu", torch.cpu._is_avx512_bf16_supported()
-    return Hardware(torch.device(device), torch.bfloat16 if bfloat16 and native else torch.float32)
+        if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+            raise FedleafError("PyTorch finds no CUDA device. Check the driver, or give --device cpu.")
+        raise FedleafError("This build of PyTorch has no CUDA. Install one that has, or give --device cpu.")
+    native = torch.cpu._is_avx512_bf16_supported()
+    return Hardware(torch.device("cpu"), torch.bfloat16 if bfloat16 and native else torch.float32)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Whether a GPU's memory ran out. Only PyTorch's own allocator has an error type for that."""
+    signs = (
+        "CUDA error: out of memory",
+        "_ALLOC_FAILED",
+        "CUBLAS_STATUS_NOT_INITIALIZED",
+        "CUDNN_STATUS_INTERNAL_ERROR",
+    )
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def _try_kernels() -> None:
+    """A GPU that is too old for this PyTorch, or full, still counts as available, and fails at its first kernel."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch's own words on an old GPU fill a screen.
+        ones = torch.ones(1, 1, 2, 2, device="cuda")
+        (torch.nn.functional.conv2d(ones, ones) @ ones[:, :, :1]).sum().item()

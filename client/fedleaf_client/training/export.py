@@ -15,13 +15,14 @@ from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble import Ensemble
 from fedleaf_client.training import narrowing, pooling
 from fedleaf_client.training.answer import Answer
-from fedleaf_client.training.graph import Graph
+from fedleaf_client.training.graph import Body, Graph
 from fedleaf_client.training.views import PLAIN
 from fedleaf_common import files
+from fedleaf_common.arrays import Floats
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.messages import array_digest
 
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3
 _CHECK_PHOTOS = 3
 _OPSET = 18
 
@@ -41,29 +42,33 @@ class Exporter:
         if prepared := graph.viewers.get(PREPARED_INPUT):
             metadata = metadata.model_copy(update={"preparation": prepared.preparation})
         pixels = [torch.from_numpy(np.stack([graph.viewers[n].pixels(p, PLAIN) for p in check])) for n in body.inputs]
-        between = ["embeddings", *(f"signature{number}" for number in range(len(body.taps)))]
         key = [(*tap, array_digest(offsets[tap.name])) for tap in body.taps], [p.shape[1:] for p in pixels]
-        modules = (
-            nn.ModuleList([body, answer]).eval().cpu()
-        )  # A GPU's float32 would differ from onnxruntime's too much.
+        model, expected = self.convert(body, answer, pixels, key, learner.workshop.hardware.device)
+        unchecked = path.with_name(f".{path.name}.unchecked")
+        files.write_atomically(unchecked, model_file.sealed(model, metadata))
+        exported = Model(unchecked)
+        gap = float(np.abs(np.stack([exported.probabilities(photo.path) for photo in check]) - expected).max())
+        if not gap <= TOLERANCE:
+            unchecked.unlink()
+            raise FedleafError(f"The ONNX model differs from PyTorch by {gap:.2g}. Update onnxruntime and run again.")
+        unchecked.replace(path)
+        return gap
+
+    def convert(
+        self, body: Body, answer: Answer, pixels: list[Tensor], key: object, device: torch.device
+    ) -> tuple[onnx.ModelProto, Floats]:
+        """The ONNX graph, and PyTorch's probabilities for `pixels`. `key` names all that decides the body's trace."""
+        between = ["embeddings", *(f"signature{number}" for number in range(len(body.taps)))]
+        modules = nn.ModuleList([body, answer]).eval().cpu()  # A GPU's float32 differs too much from onnxruntime's.
         try:
             with narrowing.merged(body), pooling.with_cells(body), torch.no_grad():
                 values = body(pixels)
                 if self._traced is None or self._traced[0] != (key, body.unplaced):
                     self._traced = (key, body.unplaced), _trace(body, pixels, body.inputs, between)
                 expected = answer(values)[0].numpy()
-                model = _join(self._traced[1], _trace(answer, values, between, list(OUTPUTS)), between)
+                return _join(self._traced[1], _trace(answer, values, between, list(OUTPUTS)), between), expected
         finally:
-            modules.to(learner.workshop.hardware.device)
-        unchecked = path.with_name(f".{path.name}.unchecked")
-        files.write_atomically(unchecked, model_file.sealed(model, metadata))
-        exported = Model(unchecked)
-        gap = float(np.abs(np.stack([exported.probabilities(photo.path) for photo in check]) - expected).max())
-        if not gap <= _TOLERANCE:
-            unchecked.unlink()
-            raise FedleafError(f"The ONNX model differs from PyTorch by {gap:.2g}. Update onnxruntime and run again.")
-        unchecked.replace(path)
-        return gap
+            modules.to(device)
 
 
 def _trace(module: nn.Module, example: list[Tensor], inputs: list[str], outputs: list[str]) -> onnx.ModelProto:

@@ -65,7 +65,7 @@ class Body(nn.Module):
         return [torch.cat(outputs, 2), *signatures]
 
 
-class _Member(nn.Module):
+class Member(nn.Module):
     """A head on its span of the body's output. `spread` puts its classes in the model's columns."""
 
     spread: Tensor
@@ -138,10 +138,10 @@ def graph_of(ensemble: Ensemble, fusion: Fusion) -> Graph:
         if own and design.fits_heads:
             classifier = ensemble.classifiers[name]
             span = tap(classifier.member.backbones, learner.own_wing, projected=False, tail=classifier.tail)
-            return _Member(span, classifier.head, torch.tensor(np.equal.outer(learner.own, columns)).float())
+            return Member(span, classifier.head, torch.tensor(np.equal.outer(learner.own, columns)).float())
         rows = nn.Linear(ANCHOR_WIDTH, len(columns), bias=False)
         rows.weight.data = torch.from_numpy(ensemble.track.heads.get(name, learner.anchors)[columns])
-        return _Member(tap([name], learner.wing_of(name), projected=True), rows, torch.eye(len(columns)))
+        return Member(tap([name], learner.wing_of(name), projected=True), rows, torch.eye(len(columns)))
 
     def fused(names: Sequence[str], rule: Fusion, *, own: bool) -> Members:
         used = [i for i, weight in enumerate(rule.weights) if weight or not any(rule.weights)]

@@ -2,14 +2,13 @@
 
 import hashlib
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedleaf_client.photos.collection import Collection, Photo
-from fedleaf_client.photos.split import spends_validation
 from fedleaf_client.training.batches import round_batches
 from fedleaf_client.training.narrowing import Narrowed
 from fedleaf_client.training.views import View
@@ -65,7 +64,7 @@ class Learner:
 
     def holds_out(self, number: int) -> bool:
         """Whether the validation photos are still unseen after round `number`."""
-        return number <= schedule.held_out_rounds(self.workshop.plan.rounds) or not spends_validation(self.collection)
+        return not self.collection.trains_on_validation or number <= schedule.held_out_rounds(self.workshop.plan.rounds)
 
     def training_photos(self, number: int) -> list[Photo]:
         return self.collection.on("train") + ([] if self.holds_out(number) else self.collection.on("validation"))
@@ -76,6 +75,16 @@ class Learner:
         samples = sorted([*self.collection.on("train"), *wing.extra], key=lambda photo: photo.digest[::-1])
         samples = samples[: max(_MAX_HEAD_SAMPLES // views, _MAX_HEAD_SAMPLES // 3)]
         return [[View(wing.viewer, photo, number) for photo in samples] for number in range(views)]
+
+    def photos_used(self, rounds: Iterable[int]) -> int:
+        """How many of the lab's training photos these rounds and the recipe's head train on."""
+        design = self.workshop.design
+        wing = self.common_wing or (None if design.own.frozen and design.fits_heads else self.own_wing)
+        views = [view for number in rounds for batch in self.batches(wing, number) for view in batch] if wing else []
+        if design.fits_heads:
+            views += self.head_views()[0]
+        shown = {view.photo for view in views}
+        return sum(photo in shown for photo in self.collection.on("train"))
 
     def views_needed(self) -> list[View]:
         """Every view that the run will ask for, the most used first."""
@@ -126,7 +135,8 @@ class Learner:
 
     def batches(self, wing: Wing, number: int) -> list[list[View]]:
         seed = derive_seed(self.workshop.plan.seed, self._seed_name)
-        batches = round_batches([*self.training_photos(number), *wing.extra], wing.recipe, number, seed)
+        photos = [*self.training_photos(number), *wing.extra]
+        batches = round_batches(photos, wing.recipe, number, self.workshop.plan.rounds, seed)
         return [[View(wing.viewer, photo, view) for photo, view in batch] for batch in batches]
 
     def _train_member(

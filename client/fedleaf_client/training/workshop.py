@@ -1,8 +1,11 @@
 """The hardware, cache and backbones that all labs in one process share."""
 
+import gc
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,12 +13,15 @@ from torch import Tensor
 
 from fedleaf_client.training.backbone import Backbone
 from fedleaf_client.training.cache import TrunkCache
-from fedleaf_client.training.device import pick_hardware
+from fedleaf_client.training.device import Hardware, is_out_of_memory, pick_hardware
 from fedleaf_client.training.views import View
 from fedleaf_common.arrays import Floats
 from fedleaf_common.config import Settings
 from fedleaf_common.design import Design
+from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import MemberRecipe
+
+T = TypeVar("T")
 
 _TRUNK_BATCH = {"cpu": 4, "cuda": 16}
 """Always exactly this many: kernels round differently at other sizes, and a view must not depend on its company."""
@@ -26,43 +32,75 @@ _RECENT = 12
 class Stock:
     """One copy of each backbone, however many labs use it."""
 
-    def __init__(self, settings: Settings, cache_folder: Path, sharers: int = 1) -> None:
-        """`sharers` counts the processes that divide the cache's limits among them."""
-        self.settings, self.hardware = settings, pick_hardware(settings.device, bfloat16=settings.bfloat16)
-        self.cache = TrunkCache(cache_folder, int(settings.cache_gb * 1e9), self.hardware.cache_bytes(), sharers)
-        self._backbones: dict[MemberRecipe, Backbone] = {}
+    def __init__(self, settings: Settings, cache_folder: Path, progress: Progress, sharers: int = 1) -> None:
+        """`sharers` counts the processes that divide the disk cache among them."""
+        self.settings = settings
+        self.hardware = pick_hardware(settings.device, progress, bfloat16=settings.bfloat16)
+        self.cache = TrunkCache(cache_folder, int(settings.cache_gb * 1e9), self.hardware.cache_bytes, sharers)
         self.recent: dict[str, Floats] = {}
+        self._backbones: dict[MemberRecipe, Backbone] = {}
+        self._progress = progress
 
     def backbone(self, member: MemberRecipe) -> Backbone:
         member = member.model_copy(update={"layers": None})
         if member not in self._backbones:
-            self._backbones[member] = Backbone(member, self.settings.weights, self.hardware.device)
+            self._backbones[member] = backbone = Backbone(member, self.settings.weights)
+            self.within_memory(lambda: backbone.move_to(self.hardware.device))
         return self._backbones[member]
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Do `work`, which must be safe to repeat. If the GPU's memory runs out, drop its cache, then take the CPU."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if self.hardware.device.type == "cpu" or not is_out_of_memory(error):
+                    raise
+            if self.cache.leave_device():
+                self._progress.note("The GPU is short of memory, so trunk output is now cached on disk only.")
+            else:
+                self.hardware = pick_hardware("cpu", self._progress, bfloat16=self.settings.bfloat16)
+                for backbone in self._backbones.values():
+                    backbone.move_to(self.hardware.device)
+                self._progress.note(f"The GPU is out of memory. Going on with the {self.hardware}.")
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 class Workshop:
     """The backbones of one design, and their trunks' output."""
 
     def __init__(self, design: Design, stock: Stock) -> None:
-        self.design, self.plan, self.hardware, self._cache = design, stock.settings.plan, stock.hardware, stock.cache
-        self._recent = stock.recent
+        self.design = design
+        self.plan = stock.settings.plan
         self.backbones = {name: stock.backbone(member) for name, member in design.backbones.items()}
         self.digests = {name: backbone.pin.digest for name, backbone in self.backbones.items()}
-        self._batch = _TRUNK_BATCH[self.hardware.device.type]
-        self._prefixes = {
-            name: hashlib.sha256(f"{digest} {self.hardware}".encode()).hexdigest()[:16]
-            for name, digest in self.digests.items()
-        }
+        self.within_memory = stock.within_memory
+        self._stock = stock
+        self._cache = stock.cache
+        self._recent = stock.recent
+
+    @property
+    def hardware(self) -> Hardware:
+        return self._stock.hardware
+
+    @property
+    def _batch(self) -> int:
+        return _TRUNK_BATCH[self.hardware.device.type]
 
     def prepare(self, views: Sequence[View], advance: Callable[[], None]) -> None:
         """Cache views for every trunk that sees them while there is room, decoding and augmenting each once."""
         for batch in self._batches(views):
+            self.within_memory(partial(self._store, batch))
+            for _ in batch:
+                advance()
+
+    def _store(self, views: Sequence[View]) -> None:
+        for batch in self._batches(views):  # A batch for the GPU makes several for the CPU.
             if not self._cache.full and (names := self._lacking(batch)):
                 pixels = self._pixels(batch)
                 for name in names:
                     self._compute(name, batch, pixels)
-            for _ in batch:
-                advance()
 
     def uncached(self, views: Sequence[View]) -> list[View]:
         """The distinct views that `prepare` has yet to store."""
@@ -104,7 +142,8 @@ class Workshop:
     def _batches(self, views: Sequence[View]) -> Iterator[list[View]]:
         for kind in dict.fromkeys((view.viewer, view.exact) for view in views):
             alike = [view for view in views if (view.viewer, view.exact) == kind]
-            yield from (alike[start : start + self._batch] for start in range(0, len(alike), self._batch))
+            size = self._batch
+            yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
     def _pixels(self, views: Sequence[View]) -> Tensor:
         size = views[0].viewer.preparation.size
@@ -124,4 +163,10 @@ class Workshop:
         return rows
 
     def _key(self, name: str, view: View) -> str:
-        return f"{self._prefixes[name]}/{view.photo.digest}-{view.viewer.key(view.number)}{'-exact' * view.exact}"
+        prefix = _prefix(self.digests[name], self.hardware)
+        return f"{prefix}/{view.photo.digest}-{view.viewer.key(view.number)}{'-exact' * view.exact}"
+
+
+@cache
+def _prefix(backbone_digest: str, hardware: Hardware) -> str:
+    return hashlib.sha256(f"{backbone_digest} {hardware}".encode()).hexdigest()[:16]

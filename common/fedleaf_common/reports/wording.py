@@ -6,10 +6,22 @@ from typing import Literal
 
 from fedleaf_common.config import Plan
 from fedleaf_common.design import FROZEN
-from fedleaf_common.results import Comparison, Evaluation, LabResult, Results, RoundSummary, Source, Succession
+from fedleaf_common.results import (
+    Background,
+    Comparison,
+    Evaluation,
+    LabResult,
+    Results,
+    RoundSummary,
+    Source,
+    Succession,
+)
 
 Tone = Literal["good", "bad", "level"]
 
+TELLING_BACKGROUND = (
+    "In the lab's photos the background gives the class away, so the model may do far worse in a new field."
+)
 _FEW_PHOTOS = 10
 _METHODS = {
     "pooled": "backbones trained on all labs' photos in one place",
@@ -79,12 +91,43 @@ def cautions(lab: LabResult) -> list[str]:
     untested = [name for name, info in lab.classes.items() if not info.test and info.source != "untrained"]
     if untested and lab.test.federated:
         lines.append(f"No test photos, so not checked: {', '.join(untested)}.")
+    if lab.photos_used is not None and lab.photos_used < sum(info.train for info in lab.classes.values()):
+        lines.append(photos_used(lab))
+    if lab.background and lab.background.far_above_chance:
+        lines.append(TELLING_BACKGROUND)
     if lab.local:
         lines.append(f"Too few labs shared these backbones, so they stayed local: {', '.join(lab.local)}.")
     if lab.privacy:
         spend = f"epsilon {lab.privacy.epsilon:.2f} of {lab.privacy.budget:g}, at delta {lab.privacy.delta:g}"
         lines.append(f"Privacy budget used: {spend}. It covers what the lab sent, not its model file or this report.")
     return lines
+
+
+def background(check: Background) -> str:
+    text = (
+        f"Their borders alone give {check.accuracy:.0%} of photos the right class; guessing gives {check.chance:.0%}."
+    )
+    if not check.far_above_chance:
+        return f"{text} The background gives little away."
+    return (
+        f"{text} So the background goes with the class, as when each is photographed in its own place or light. "
+        "A model can learn that in place of the disease, pass its test, and fail in a new field. Photograph every "
+        "class in the same surroundings. Where leaves fill the frame, the border is leaf, and this matters less."
+    )
+
+
+def photos_used(lab: LabResult) -> str:
+    """How many of the lab's training photos its model learned from. Empty if that is not known."""
+    held = sum(info.train for info in lab.classes.values())
+    if lab.photos_used is None:
+        sampled = lab.privacy and lab.choice.exported == "federated"
+        return "Under its privacy budget, each round drew up to about 1,000 training photos." if sampled else ""
+    if lab.photos_used == held:
+        return f"It trained on all {held:,} of the lab's training photos."
+    return (
+        f"It trained on {lab.photos_used:,} of the lab's {held:,} training photos. The others belong to rounds that "
+        "the lab was not part of, or that were not kept, or are more than the recipe's head takes."
+    )
 
 
 def confidence(evaluation: Evaluation) -> str:
@@ -106,10 +149,14 @@ def limits(lab: LabResult) -> list[str]:
         lines.append(f"Unverified locally, since only other labs trained them: {', '.join(borrowed)}.")
     if thin := [name for name, info in lab.classes.items() if info.source != "untrained" and info.test < _FEW_PHOTOS]:
         lines.append(f"Fewer than {_FEW_PHOTOS} test photos, so little is known of: {', '.join(thin)}.")
+    if lab.background and lab.background.far_above_chance:
+        lines.append(f"The photos' backgrounds give their class away. {background(lab.background)}")
     if not lab.safeguards:
         lines.append("It is not calibrated, and answers even for a picture that shows no leaf.")
     elif not lab.safeguards.familiar_photos:
         lines.append("It had too few photos to learn how the crop looks, so it is never sure.")
+    elif not lab.safeguards.calibration_photos:
+        lines.append("Its confidence is not calibrated, since the lab has no photo to spare for that. Add photos.")
     elif lab.safeguards.calibration_photos < 3 * _FEW_PHOTOS:
         lines.append(f"Its confidence was calibrated on only {lab.safeguards.calibration_photos} validation photos.")
     return lines

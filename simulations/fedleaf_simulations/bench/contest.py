@@ -84,7 +84,7 @@ def _task(photos: Sequence[Path], settings: Settings, progress: Progress) -> Tas
         raise FedleafError(f"bench sets {fixed[0]} by itself, to keep the two sides alike. Take it out of --config.")
     if settings.rounds < 2:
         raise FedleafError("bench times a round from the end of the one before. Give --rounds 2 or more.")
-    labs, _ = split.separate(sites.read_labs(photos, settings, progress, ours.resplit), set())
+    labs, _ = split.separate(sites.read_labs(photos, settings, progress), set())
     if len(labs) < 2:
         raise FedleafError("bench needs two labs. Give another folder, or add --labs-per-site 3.")
     if not all(any(lab.on(side) for lab in labs) for side in ("validation", "test")):
@@ -94,16 +94,16 @@ def _task(photos: Sequence[Path], settings: Settings, progress: Progress) -> Tas
     return Task(
         photos=list(photos),
         settings=settings.model_copy(update={"alone": False}),
-        labs=[_listed(lab, recipe.training) for lab in labs],
+        labs=[_listed(lab, recipe.training, settings.rounds) for lab in labs],
         backbone=member.backbone,
         weights=weights_file(member.backbone, settings.weights).absolute(),
         size=member.size,
     )
 
 
-def _listed(lab: Collection, training: Training) -> LabPhotos:
+def _listed(lab: Collection, training: Training, rounds: int) -> LabPhotos:
     sides = {side: [(p.path.absolute(), p.label) for p in lab.on(side)] for side in ("train", "validation", "test")}
-    steps, shown = round_size(len(sides["train"]), training)
+    steps, shown = round_size(len(sides["train"]), training, rounds)
     return LabPhotos(classes=len(lab.classes), steps=steps, shown=shown, **sides)
 
 

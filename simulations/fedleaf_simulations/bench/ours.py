@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from fedleaf_client.photos import split
-from fedleaf_client.photos.collection import Collection
 from fedleaf_client.training.backbone import Backbone
 from fedleaf_client.training.learner import Learner
 from fedleaf_common import files, updates
@@ -35,14 +34,9 @@ def recipe() -> Recipe:
     return default.model_copy(update={"members": default.members[:1]})
 
 
-def resplit(site: Collection) -> Collection:
-    """The peer never trains on validation photos, so here we do not either."""
-    return replace(split.split(site), spends=False)
-
-
 def run(task: Task, folder: Path, started: float) -> None:
     quiet, name = Progress(quiet=True), task.backbone
-    order = Order(task.photos, folder / "run", task.settings, trial=Trial(recipe(), resplit, folder / "cache"))
+    order = Order(task.photos, folder / "run", task.settings, trial=Trial(recipe(), split.split, folder / "cache"))
     stage, seconds, worked, kept = staging.stage(order, quiet), [], [], []
     with _stopwatch() as spent:
 
