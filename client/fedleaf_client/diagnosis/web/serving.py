@@ -7,10 +7,12 @@ import uvicorn
 
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.diagnosis.web.app import web_app
+from fedleaf_client.diagnosis.web.connections import MAX_CONNECTIONS, Connection
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 
-_MAX_CONNECTIONS = 32
+_MAX_REQUESTS = 2 * MAX_CONNECTIONS
+"""Reached only by whole requests that wait for the model. More are told to come back."""
 
 
 def serve(model: Model, host: str, port: int, progress: Progress) -> None:
@@ -30,7 +32,9 @@ def serve(model: Model, host: str, port: int, progress: Progress) -> None:
         web_app(model, host),
         log_level="error",
         access_log=False,
-        limit_concurrency=_MAX_CONNECTIONS,
+        http=Connection,
+        ws="none",
+        limit_concurrency=_MAX_REQUESTS,
         timeout_graceful_shutdown=2,
     )
     uvicorn.Server(config).run([listener])
