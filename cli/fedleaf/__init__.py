@@ -13,7 +13,7 @@ from fedleaf_common.errors import FedleafError
 
 if TYPE_CHECKING:
     from fedleaf_client.diagnosis.model import Model
-    from fedleaf_common.results import Evaluation
+    from fedleaf_common.evaluation import Assessment
 
 __all__ = ["FedleafError", "evaluate", "load"]
 
@@ -25,8 +25,8 @@ def load(model: str | os.PathLike[str]) -> "Model":
     return Model(model)
 
 
-def evaluate(model: "Model", photos: str | os.PathLike[str]) -> "Evaluation":
-    """Score a model on a folder of class folders."""
+def evaluate(model: "Model", photos: str | os.PathLike[str]) -> "Assessment":
+    """Score a model on a folder of class folders, without the photos that it is known to have trained on."""
     from fedleaf_client.diagnosis.assessment import assess
     from fedleaf_common.progress import Progress
 

@@ -1,5 +1,6 @@
 """The commands that use a lab's model. None of them needs PyTorch or Flower."""
 
+import json
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from typer import Argument, Option
 import fedleaf
 from fedleaf import output
 from fedleaf.shared import Json, group
+from fedleaf_client.diagnosis.terminal import escaped
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.reports.wording import percent
@@ -43,11 +45,11 @@ def predict(
     if as_json:
         output.write_json(diagnoses)
     elif as_csv:
-        sys.stdout.write(wording.csv_text(diagnoses, loaded.labels))
+        sys.stdout.write(wording.csv_text(diagnoses, loaded.labels, escaped if sys.stdout.isatty() else str))
     else:
         output.show_diagnoses(diagnoses)
     if unread:
-        raise FedleafError("\n".join(map(str, unread)))
+        raise FedleafError("\n".join(escaped(str(error)) for error in unread))
 
 
 @app.command()
@@ -65,10 +67,10 @@ def serve(
 
 @app.command()
 def evaluate(model: ModelFile, photos: Labelled, as_json: Json = False) -> None:
-    """Score a model on labelled photos."""
+    """Score a model on labelled photos that it did not train on."""
     evaluation = fedleaf.evaluate(_load(model), photos)
     if as_json:
-        print(evaluation.model_dump_json(indent=1))
+        print(json.dumps(evaluation.model_dump(mode="json"), indent=1))
     else:
         output.show_evaluation(evaluation)
 
@@ -86,6 +88,8 @@ def shrink(
         for path, scored in zip((model, out), figures, strict=True)
     ]
     output.table(["Model", "Size", "Accuracy", "Sure"], rows)
+    print(f"Both were scored on {figures[0].photos} photos.")
+    output.show_coverage(figures[0])
 
 
 def _load(path: Path) -> "Model":

@@ -10,14 +10,16 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
+from fedleaf_client.diagnosis.terminal import escaped
 from fedleaf_common.reports import server_wording, wording
 from fedleaf_common.reports.wording import percent, points
-from fedleaf_common.results import Comparison, Evaluation, Results, ServerResults
+from fedleaf_common.results import Comparison, Results, ServerResults
 
 if TYPE_CHECKING:
     from fedleaf_client.diagnosis.answers import Diagnosis
     from fedleaf_client.inspection.findings import Inspection
     from fedleaf_client.pictures.mask_files import Segmented
+    from fedleaf_common.evaluation import Assessment
     from fedleaf_simulations.bench.records import Bench
 
 
@@ -56,7 +58,7 @@ def _show_results(results: Results) -> None:
     table(["Lab", "Federated", "Alone", "Points (95% interval)", "Exported"], rows)
     for name, lab in results.labs.items():
         for line in wording.cautions(lab):
-            print(f"{name}: {line}")
+            print(escaped(f"{name}: {line}"))
     print(wording.overall(results))
 
 
@@ -97,9 +99,8 @@ def show_bench(bench: "Bench") -> None:
 
 def show_areas(segmented: Sequence["Segmented"]) -> None:
     for row in segmented:
-        print(
-            f"{row.photo}: {'no leaf outline found' if row.affected is None else f'{percent(row.affected)} affected'}"
-        )
+        area = "no leaf outline found" if row.affected is None else f"{percent(row.affected)} affected"
+        print(f"{escaped(row.photo)}: {area}")
     if any(row.affected is None for row in segmented):
         print("An outline needs one leaf on a plain background. Without one, the mask is all leaf and has no area.")
 
@@ -109,14 +110,14 @@ def show_inspection(inspection: "Inspection") -> None:
     from fedleaf_client.photos.collection import skipped_notes
 
     found, lab = inspection.findings, inspection.collection
-    print(f"{found.lab}: {words.headline(found)}")
+    print(escaped(f"{found.lab}: {words.headline(found)}"))
     rows = [[label, str(count), *map(str, found.sides[label].values())] for label, count in found.classes.items()]
     table(["Class", "Photos", "Train", "Validation", "Test"], rows)
     for line in (*skipped_notes(lab.skipped, lab.root), *words.cautions(found), words.background(found)):
-        print(f"- {line}")
+        print(f"- {escaped(line)}")
 
 
-def show_evaluation(evaluation: Evaluation) -> None:
+def show_evaluation(evaluation: "Assessment") -> None:
     low, high = map(percent, evaluation.accuracy_interval)
     print(f"Accuracy {percent(evaluation.accuracy)} on {evaluation.photos} photos (95% interval {low} to {high})")
     print(f"Macro-F1 {percent(evaluation.macro_f1)}\n{wording.confidence(evaluation)}")
@@ -126,13 +127,32 @@ def show_evaluation(evaluation: Evaluation) -> None:
         if figures.photos
     ]
     table(["Class", "Photos", "Precision", "Recall", "F1"], rows)
+    show_coverage(evaluation)
+
+
+def show_coverage(assessment: "Assessment") -> None:
+    """Which photos the figures leave out, and which they may wrongly include."""
+    if assessment.left_out:
+        print(f"Left out: training photos, with their copies and plots ({assessment.left_out}).")
+    if not assessment.training_known:
+        print(
+            "Which photos this model trained on is not known here, and any of them make the figures too high. "
+            "To leave them out, run this command from the folder of its run, or from its lab's home."
+        )
+    for name, unknown in assessment.unknown_classes.items():
+        line = f"{name} is not one of the model's classes, and is not in the figures."
+        line += f" It declined {unknown.declined} of {unknown.photos} ({percent(unknown.declined / unknown.photos)})"
+        taken_for = ", ".join(f"{count} for {label}" for label, count in unknown.taken_for.items())
+        print(escaped(f"{line}, and took {taken_for}." if taken_for else f"{line}."))
 
 
 def show_diagnoses(diagnoses: Sequence["Diagnosis"]) -> None:
-    from fedleaf_client.diagnosis.wording import sentence
+    from fedleaf_client.diagnosis.wording import evidence, sentence
 
     for diagnosis in diagnoses:
-        print(f"{diagnosis.photo}: {sentence(diagnosis)}")
+        print(escaped(f"{diagnosis.photo}: {sentence(diagnosis)}"))
+        for line in evidence(diagnosis.plant) if diagnosis.plant else ():
+            print(f"  {escaped(line)}")
 
 
 def write_json(diagnoses: Sequence["Diagnosis"]) -> None:
@@ -143,5 +163,5 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     columns = [Column(headers[0], overflow="fold"), *(Column(header, justify="right") for header in headers[1:])]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(escaped, row))
     Console(markup=False, highlight=False, emoji=False).print(table)

@@ -7,9 +7,29 @@ from sklearn.metrics import auc, roc_curve
 
 from fedleaf_common import calibration, comparison, metrics
 from fedleaf_common.arrays import Flags, Floats, Integers
+from fedleaf_common.files import Record
 from fedleaf_common.results import ClassFigures, Evaluation, Roc
 
 _ROC_POINTS = 101
+
+
+class UnknownClass(Record):
+    """Photos of a class that the model lacks. It `declined` some, and was sure of the rest as it has `taken_for`."""
+
+    photos: int
+    declined: int
+    taken_for: dict[str, int]
+
+
+class Assessment(Evaluation):
+    """An exported model on a user's folder. The figures cover neither the `left_out` nor the `unknown_classes`.
+
+    `left_out` counts training photos, with their copies and plots. Unless `training_known`, others may remain.
+    """
+
+    training_known: bool
+    left_out: int
+    unknown_classes: dict[str, UnknownClass]
 
 
 def evaluate(probabilities: Floats, truth: Integers, labels: Sequence[str], sure: Flags | None = None) -> Evaluation:

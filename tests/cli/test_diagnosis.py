@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import io
 import json
 import re
@@ -10,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 import fedleaf as api
 from fedleaf_simulations.non_leaves import non_leaves
-from support import CLASSES
+from support import CLASSES, put
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs" / "diagnosis.md").read_text()
@@ -91,6 +92,62 @@ def test_each_folder_is_a_plant(fedleaf, model, tests, tmp_path):
     assert rows[2]["doubt"] == api.load(model).predict_plant(mixed).doubt == "conflicting"
 
 
+def test_a_plant_says_what_it_rests_on(fedleaf, federation, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(federation.root / "west" / "train" / "Healthy Leaf" / "generated-01.jpg", "leaf.jpg")
+    next(non_leaves(1, seed=0))[1].save("page.png")
+    Path("empty.jpg").touch()
+    names, loaded = ["leaf.jpg", "page.png", "empty.jpg"], api.load(model)
+    nearest = loaded.predict("page.png").label
+    (row,) = json.loads(fedleaf("predict", model, *names, "--plant", "--json")[1])
+    assert (row["label"], row["sure"], row["doubt"]) == ("Healthy Leaf", False, "set_aside")
+    assert row["plant"] == {
+        "photos": 3,
+        "rests_on": 1,
+        "seen_on": {"Healthy Leaf": ["leaf.jpg"]},
+        "set_aside": [
+            {"photo": "page.png", "reason": "unfamiliar", "label": nearest},
+            {"photo": "empty.jpg", "reason": "unreadable", "label": None},
+        ],
+    }
+    assert dataclasses.asdict(loaded.predict_plant(names)) == row
+    assert fedleaf("predict", model, *names, "--plant")[1].splitlines()[1:] == [
+        "  Rests on 1 of 3 photos.",
+        "  Healthy Leaf: leaf.jpg",
+        f"  Set aside as unfamiliar, but nearest to {nearest}: page.png",
+        "  Set aside as unreadable: empty.jpg",
+    ]
+    (cells,) = csv.DictReader(io.StringIO(fedleaf("predict", model, *names, "--plant", "--csv")[1]))
+    assert (cells["rests_on"], cells["out_of"], cells["seen_on"]) == ("1", "3", "Healthy Leaf: leaf.jpg")
+    assert cells["set_aside"].endswith("page.png; unreadable: empty.jpg")
+
+
+def test_images_and_arrays_are_answered_as_their_files_are(model, tests, tmp_path):
+    loaded, upright = api.load(model), Image.open(min(tests.rglob("*.jpg"))).crop((0, 0, 120, 100))
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(path := tmp_path / "turned.png", exif=exif)
+    pixels, expected = np.asarray(upright), loaded.predict(path).probabilities
+    wide = pixels.astype(np.uint16) * 257
+    for photo in (Image.open(path), upright.convert("RGBA"), pixels, pixels / 255, pixels.astype(int), wide):
+        assert loaded.predict(photo).probabilities == expected
+    assert loaded.predict(pixels[..., :1]) == loaded.predict(upright.getchannel("R"))
+    assert loaded.heat_map(pixels) == loaded.heat_map(path)
+    for photos in ([upright, pixels], np.stack([pixels, pixels])):
+        assert loaded.predict_plant(photos).photo == "photo 1, photo 2"
+
+
+def test_what_is_no_photo_gets_a_clear_error(model):
+    loaded, pixels = api.load(model), np.zeros((20, 30, 3))
+    wrong = (None, 3, b"bytes", ["a.jpg"], "a\0.jpg", pixels.T, pixels[:0], pixels - 1, pixels + 256, pixels * np.nan)
+    for photo in (*wrong, pixels.astype(str), Image.new("RGB", (0, 0))):
+        for call in (loaded.predict, loaded.heat_map, lambda photo: loaded.predict_plant([photo])):
+            with pytest.raises(api.FedleafError, match=r"Give|Replace"):
+                call(photo)
+    for photos in ("leaf.jpg", Path("leaf.jpg"), pixels, Image.new("RGB", (9, 9)), None, []):
+        with pytest.raises(api.FedleafError, match="list of photos"):
+            loaded.predict_plant(photos)
+
+
 def test_heat_maps_are_written_but_never_among_photos(fedleaf, model, tests, tmp_path):
     for _ in range(2):
         assert not fedleaf("predict", model, tests, "--heat", tmp_path / "heat")[0]
@@ -109,12 +166,13 @@ def test_evaluate_matches_classes_by_name(fedleaf, federation, model, tests, tmp
     assert result["accuracy"] == result["per_class"]["golden-mosaic"]["recall"] == reported
     assert "golden-mosaic" in fedleaf("evaluate", model, tmp_path)[1]
     (tmp_path / "Golden Mosaic").rename(tmp_path / "stem rot")
-    assert "does not name one of the model's classes" in fedleaf("evaluate", model, tmp_path)[0]
+    assert "Name its folders after these" in fedleaf("evaluate", model, tmp_path)[0]
 
 
 def test_shrink_keeps_the_answers_or_writes_nothing(fedleaf, model, tests, tmp_path, monkeypatch):
     assert not fedleaf("shrink", model, tests, "--out", small := tmp_path / "small.onnx")[0]
     assert small.stat().st_size < 0.35 * model.stat().st_size
+    assert api.evaluate(api.load(small), tests).training_known
     assert "already exists" in fedleaf("shrink", model, tests, "--out", small)[0]
     honest = np.rint
     monkeypatch.setattr(
@@ -149,6 +207,23 @@ def test_a_model_of_format_1_still_answers(fedleaf, tmp_path):
     (row,) = json.loads(fedleaf("predict", old, photo, "--json")[1])
     assert (row["label"], row["sure"]) == ("green", True)
     assert "no heat map" in fedleaf("predict", old, photo, "--heat", tmp_path / "heat")[0]
+
+
+def test_control_characters_in_a_models_classes_do_not_reach_the_terminal(fedleaf, tmp_path):
+    labels = {"red": "red\x9b2J", "green": "green\x1b]0;title\x07", "blue": "blue\r\u202e"}
+    classes = [{"label": label, "folders": [name], "source": "own_photos"} for name, label in labels.items()]
+    model = small_model(tmp_path / "old.onnx", format=1, classes=classes)
+    for name in ("green", "lime"):
+        put(tmp_path / "photos" / name / "a.png", Image.new("RGB", (80, 60), name))
+    photos = tmp_path / "photos"
+    for command in ("predict", "predict --plant", "predict --plant --csv", "predict --json", "evaluate --json"):
+        out = fedleaf(*command.split(), model, photos)[1]
+        assert "title" in out
+        assert out.replace("\n", "").isprintable()
+    assert fedleaf("evaluate", model, photos)[1].count("green\\x1b]0;title\\x07") == 2
+    assert json.loads(fedleaf("predict", model, photos, "--json")[1])[0]["label"] == labels["green"]
+    shutil.rmtree(photos / "green")
+    assert "red\\x9b2J" in fedleaf("evaluate", model, photos)[0]
 
 
 def test_damaged_foreign_and_newer_models_are_named_as_such(fedleaf, model, tests, tmp_path):

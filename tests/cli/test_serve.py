@@ -1,5 +1,6 @@
 """`fedleaf serve` as a real process on loopback, through its endpoint and in Chromium."""
 
+import asyncio
 import csv
 import io
 import json
@@ -7,11 +8,15 @@ import re
 import shutil
 import signal
 import socket
+from contextlib import ExitStack
 
 import httpx
 import pytest
+import uvicorn
 from playwright.sync_api import expect, sync_playwright
+from uvicorn.server import ServerState
 
+from fedleaf_client.diagnosis.web import connections
 from fedleaf_client.diagnosis.web.app import MAX_BYTES
 from fedleaf_simulations.non_leaves import non_leaves
 from processes import Process
@@ -80,6 +85,49 @@ def test_bad_requests_get_a_reason(client, path, sent, status, message):
     assert message in response.json()["error"]
 
 
+UPLOAD = b"POST /api/diagnose HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+STALLS = {"idle": b"", "half the headers": UPLOAD[:30], "half an upload": UPLOAD % 1000 + bytes(500)}
+
+
+@pytest.mark.parametrize("stall", STALLS)
+def test_stalled_connections_lock_nobody_out(client, photos, stall):
+    photo, place = photos[0].read_bytes(), (client.base_url.host, client.base_url.port)
+    with ExitStack() as stack:
+        slow = stack.enter_context(socket.create_connection(place, timeout=60))
+        slow.sendall(UPLOAD % len(photo))
+        for number in range(100):
+            stack.enter_context(socket.create_connection(place)).sendall(STALLS[stall])
+            slow.sendall(photo[number : number + 1])
+            if number % 10 == 0:
+                assert client.get("/api/model").status_code == 200
+        assert httpx.post(f"{client.base_url}/api/diagnose", content=photo, trust_env=False, timeout=60).json()["label"]
+        slow.sendall(photo[100:])
+        assert slow.recv(12) == b"HTTP/1.1 200"
+
+
+def test_silence_ends_a_connection_unless_the_server_is_the_slow_one(monkeypatch):
+    monkeypatch.setattr(connections, "_SILENCE_S", 0.05)
+
+    async def slow_app(scope, receive, send):
+        await receive()
+        await asyncio.sleep(0.2)
+        await send({"type": "http.response.start", "status": 204})
+        await send({"type": "http.response.body"})
+
+    async def reply_to(request):
+        ours, theirs = socket.socketpair()
+        ours.sendall(request)
+        config = uvicorn.Config(slow_app, ws="none", log_config=None)
+        loop = asyncio.get_running_loop()
+        await loop.connect_accepted_socket(lambda: connections.Connection(config, ServerState(), {}), theirs)
+        with ours:
+            ours.setblocking(False)
+            return await asyncio.wait_for(loop.sock_recv(ours, 12), 30)
+
+    assert [asyncio.run(reply_to(request)) for request in STALLS.values()] == [b""] * 3
+    assert asyncio.run(reply_to(UPLOAD % 0)) == b"HTTP/1.1 204"
+
+
 def test_a_taken_port_is_named(fedleaf, model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in fedleaf("serve", model, "--port", taken.getsockname()[1])[0]
@@ -103,7 +151,7 @@ def test_the_page_on_a_phone(address, photos):
             "#files", [{"name": n, "mimeType": "image/jpeg", "buffer": data} for n, data in names.items()]
         )
         dropped = page.evaluate_handle(
-            "() => { const d = new DataTransfer(); d.items.add(new File([], 'd.jpg')); return d }"
+            "() => { const d = new DataTransfer(); d.items.add(new File([], 'b.jpg')); return d }"
         )
         page.dispatch_event("#drop", "drop", {"dataTransfer": dropped})
         answers = ["Not read", "Not sure", "purple <b>$blotch$", "purple <b>$blotch$"]
@@ -113,13 +161,17 @@ def test_the_page_on_a_phone(address, photos):
         page.uncheck("#show-heat")
         expect(page.locator("#results .picture:visible")).to_have_count(3)
         page.check("#one-plant")
-        expect(page.locator("#plant h2")).to_have_text("purple <b>$blotch$")
+        expect(page.locator("#plant h2")).to_have_text("Not sure")
+        expect(page.locator("#plant .name")).to_have_text("The plant, from 2 of 4 photos")
+        expect(page.locator("#plant dt")).to_contain_text(["purple <b>$blotch$, seen on", "unfamiliar", "unreadable"])
+        expect(page.locator("#plant dd")).to_have_text(["=<img src=x>.jpg, b.jpg", "c.png", "b.jpg (2)"])
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         with page.expect_download() as download:
             page.click("#download")
         rows = list(csv.reader(io.StringIO(download.value.path().read_text("utf-8-sig"))))
         page.click("#clear")
         expect(page.locator("article")).to_have_count(0)
-    assert [row[0] for row in rows[1:]] == ["'=<img src=x>.jpg", "b.jpg", "c.png", "d.jpg", "The plant, from 4 photos"]
+    assert [row[0] for row in rows[1:]] == ["'=<img src=x>.jpg", "b.jpg", "c.png", "b.jpg (2)", "The plant"]
+    assert [row[-4:-2] for row in rows] == [["rests_on", "out_of"], *[["", ""]] * 4, ["2", "4"]]
     assert not errors
     assert all(url.startswith((address, "data:", "blob:")) for url in requests)

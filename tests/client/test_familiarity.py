@@ -57,7 +57,11 @@ def answer(rust, doubt=None, affected=None):
     ("answers", "label", "doubt", "rust"),
     [
         ([answer(0.9), answer(0.45, "unclear")], "rust", None, 0.675),
-        ([answer(0.9), answer(0.0, "unfamiliar"), Diagnosis("b", error="it is empty")], "rust", None, 0.9),
+        ([answer(0.0), *[answer(0.9, "unfamiliar")] * 3], "healthy", "set_aside", 0),
+        ([*[answer(0.0)] * 9, answer(0.9, "unfamiliar")], "healthy", "set_aside", 0),
+        ([answer(0.9), answer(0.8, "unfamiliar")], "rust", "set_aside", 0.9),
+        ([answer(0.9), Diagnosis("b", error="it is empty")], "rust", "set_aside", 0.9),
+        ([*[answer(0.9)] * 3, answer(0.6, "unfamiliar"), Diagnosis("b", error="it is empty")], "rust", None, 0.9),
         ([answer(0.0), answer(0.0), answer(0.9)], "healthy", "conflicting", 0.3),
         ([answer(0.55, "unclear")] * 9, "rust", "unclear", 0.55),
         ([answer(1.0, "unfamiliar")], "rust", "unfamiliar", 1),

@@ -67,6 +67,7 @@ def test_five_labs_on_five_recipes_exchange_weights_and_tune_under_masking(five)
 def test_each_recipes_model_predicts_what_it_did_in_training(five, name):
     model, tested = fedleaf.load(five.root / "run" / "labs" / name / "model.onnx"), five.results.labs[name].test
     measured, expected = fedleaf.evaluate(model, five.root / name).model_dump(), tested.federated.model_dump()
+    expected |= {"training_known": True, "left_out": 0, "unknown_classes": {}}
     assert measured == expected | {"calibration_error": pytest.approx(expected["calibration_error"], abs=1e-3)}
     stages = [stage.stage for stage in load_recipe(name).preprocess]
     if model.metadata.fusion.weights[1] and stages:

@@ -1,57 +1,138 @@
 """An exported model against a folder of labelled photos."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from fedleaf_client.diagnosis import origin
 from fedleaf_client.diagnosis.answers import is_sure
 from fedleaf_client.diagnosis.metadata import ModelClass
 from fedleaf_client.diagnosis.model import Model
-from fedleaf_client.photos import layout
-from fedleaf_client.photos.collection import grouped_photos, read_photos, skipped_notes
+from fedleaf_client.diagnosis.terminal import escaped
+from fedleaf_client.photos import layout, survey
+from fedleaf_client.photos.collection import Photo, grouped_photos, read_photos, skipped_notes
 from fedleaf_client.photos.filing import Side, split_crop
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.evaluation import evaluate
+from fedleaf_common.evaluation import Assessment, UnknownClass, evaluate
 from fedleaf_common.names import normalise
 from fedleaf_common.progress import Progress
-from fedleaf_common.results import Evaluation
 
 _SCORED: tuple[Side, ...] = ("test", "validation", "train")
 
 
-def assess(model: Model, path: Path, progress: Progress) -> Evaluation:
-    """Of a folder with a split, score the test side, or else the validation side, without copies of training photos."""
-    classes = (*model.metadata.classes, *model.metadata.untrained)
+@dataclass(frozen=True)
+class Sample:
+    """The photos to score. Labels past the model's classes index the `unknown` ones. `run` is the model's folder."""
+
+    photos: list[Photo]
+    unknown: list[str]
+    left_out: int
+    training_known: bool
+    run: Path | None
+
+
+def assess(model: Model, path: Path, progress: Progress) -> Assessment:
+    return score(model, sample(model, path, progress), progress)
+
+
+def sample(model: Model, path: Path, progress: Progress) -> Sample:
+    """Of a folder with a split, the test side or else the validation side. Never a photo known to be trained on."""
+    classes = _classes(model)
     filing = layout.read_layout(path, lambda name: bool(_matches(name, classes)))
     root, side = filing.folders[0], next((side for side in _SCORED if side in filing.given), "train")
+    names = sorted({photo.spelling for photo in filing.photos if photo.side == side})
+    unknown = [name for name in names if not _matches(name, classes)]
+    if names and unknown == names:
+        raise FedleafError(
+            f"No class in {path} is one of the model's. Name its folders after these: {_listed(classes)}."
+        )
     labels = dict.fromkeys(filing.classes, -1)
-    labels |= {name: _label(name, classes, path) for name in {p.spelling for p in filing.photos if p.side == side}}
+    labels |= {name: _label(name, classes, path) for name in names if name not in unknown}
+    labels |= {name: label for label, name in enumerate(unknown, len(classes))}
     photos, unread = read_photos(root, filing.photos, labels, progress)
-    caution = "" if side == "test" else " Any that the model was trained on will make the figures too high."
-    progress.note(f"Scoring the {f'{side} ' * (side != 'train')}photos of {path}.{caution}")
+    progress.note(f"Scoring the {'' if side == 'train' else f'{side} '}photos of {path}.")
     for note in (*skipped_notes([*filing.skipped, *unread], root), *filing.notes):
-        progress.note(note)
-    scored = [photo for photo in photos if photo.side == side]
-    if side != "train":
-        photos = grouped_photos([("", photos)])
-        trained = {photo.group for photo in photos if photo.side == "train"}
-        unseen = [photo for photo in photos if photo.side == side and photo.group not in trained]
-        if dropped := len(scored) - len(unseen):
-            progress.note(f"Photos that share a picture or a plot with the training photos are not scored ({dropped}).")
-        scored = unseen
-    if not scored:
+        progress.note(escaped(note))
+    offered = [photo for photo in photos if photo.side == side]
+    if not any(photo.label < len(classes) for photo in offered):
         raise FedleafError(f"{path} has no class folder with photos that can be scored. {layout.advice(filing)}")
+
+    run = origin.find(model, near=[Path.cwd(), root.resolve().parent])
+    training = origin.training(run)
+    beside = {photo.digest for photo in photos if photo.side == "train" and side != "train"}
+    unseen = [photo for photo in _unrelated(photos, training.digests | beside) if photo.side == side]
+    if not any(photo.label < len(classes) for photo in unseen):
+        raise FedleafError(
+            f"Nothing in {path} can test the model: it trained on these photos, or on their copies or plots. "
+            "Give photos that it has not seen, such as the lab's whole folder with its test photos."
+        )
+    return Sample(unseen, unknown, len(offered) - len(unseen), training.known, run)
+
+
+def score(model: Model, sample: Sample, progress: Progress) -> Assessment:
     rows, strangeness = [], []
-    with progress.bar("Scoring", len(scored)) as advance:
-        for photo in scored:
+    with progress.bar("Scoring", len(sample.photos)) as advance:
+        for photo in sample.photos:
             reading = model.read(photo.path)
             rows.append(reading.probabilities)
             strangeness.append(reading.strangeness)
             advance()
-    never_predicted, truth = ((0, 0), (0, len(model.metadata.untrained))), np.array([p.label for p in scored])
+    labels = [model_class.label for model_class in _classes(model)]
+    never_predicted = ((0, 0), (0, len(model.metadata.untrained)))
+    probabilities, truth = np.pad(rows, never_predicted), np.array([photo.label for photo in sample.photos])
     sure = is_sure(np.array(rows), np.array(strangeness), model.metadata.sure_from)
-    return evaluate(np.pad(rows, never_predicted), truth, [model_class.label for model_class in classes], sure)
+    unknown = {}
+    for label, name in enumerate(sample.unknown, len(labels)):
+        if (own := truth == label).any():
+            taken_for = Counter(labels[answer] for answer in probabilities[own & sure].argmax(1))
+            unknown[name] = UnknownClass(
+                photos=int(own.sum()), declined=int((own & ~sure).sum()), taken_for=dict(taken_for.most_common())
+            )
+    known = truth < len(labels)
+    return Assessment(
+        **dict(evaluate(probabilities[known], truth[known], labels, sure[known])),
+        training_known=sample.training_known,
+        left_out=sample.left_out,
+        unknown_classes=unknown,
+    )
+
+
+def _unrelated(photos: Sequence[Photo], trained: Set[str]) -> list[Photo]:
+    """Those that share no picture and no plot with a trained photo, be that among them or elsewhere on this machine."""
+    if not trained:
+        return list(photos)
+    elsewhere = [
+        Photo(Path(), digest, -1, "train", look=look)
+        for digest, look in _looks_of(trained - {photo.digest for photo in photos}).items()
+    ]
+    grouped = grouped_photos([("", [*photos, *elsewhere])])
+    groups = {photo.group for photo in grouped if photo.digest in trained}
+    return [photo for photo in grouped if photo.group not in groups]
+
+
+def _looks_of(digests: Set[str]) -> dict[str, np.void]:
+    """As far as the user's cache folder still remembers them from the run."""
+    looks: dict[str, np.void] = {}
+    for store in (survey.cache_folder() / "photos").glob("*.npy") if digests else ():
+        try:
+            findings = np.load(store, mmap_mode="r")
+        except (OSError, ValueError, EOFError):
+            continue
+        if findings.dtype == survey.FINDING:
+            wanted = findings[np.isin(findings["digest"], np.array(sorted(digests), "S64"))]
+            looks |= {finding["digest"].decode(): finding["look"] for finding in wanted}
+    return looks
+
+
+def _classes(model: Model) -> list[ModelClass]:
+    return [*model.metadata.classes, *model.metadata.untrained]
+
+
+def _listed(classes: Sequence[ModelClass]) -> str:
+    return escaped(", ".join(known.label for known in classes))
 
 
 def _matches(name: str, classes: Sequence[ModelClass]) -> list[int]:
@@ -61,8 +142,8 @@ def _matches(name: str, classes: Sequence[ModelClass]) -> list[int]:
 def _label(name: str, classes: Sequence[ModelClass], path: Path) -> int:
     if len(matches := _matches(name, classes)) != 1:
         raise FedleafError(
-            f"{name}, in {path}, does not name one of the model's classes. "
-            f"Move it away, or rename it to one of: {', '.join(known.label for known in classes)}."
+            f"{escaped(name)}, in {path}, could be several of the model's classes. "
+            f"Rename it to one of: {_listed([classes[match] for match in matches])}."
         )
     return matches[0]
 

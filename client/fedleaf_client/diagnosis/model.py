@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from fedleaf_client.diagnosis import answers, model_file
+from fedleaf_client.diagnosis import answers, given, model_file
 from fedleaf_client.diagnosis.answers import Diagnosis, Doubt
+from fedleaf_client.diagnosis.given import Given
 from fedleaf_client.diagnosis.metadata import INPUT, PREPARED_INPUT
-from fedleaf_client.photos import folders
-from fedleaf_client.photos.decode import decode, to_input
+from fedleaf_client.photos.decode import UnreadablePhotoError, decode, from_image, to_input
 from fedleaf_client.pictures import overlays
 from fedleaf_client.pictures.preparation import framed, prepare
 from fedleaf_client.pictures.segmentation import segment
@@ -37,30 +37,47 @@ class Model:
         self.labels = [model_class.label for model_class in self.metadata.classes]
         self.unverified = [known.label for known in self.metadata.classes if known.source == "other_labs"]
 
-    def predict(self, photo: str | os.PathLike[str]) -> Diagnosis:
-        """Diagnose one photo file. Raises FedleafError if it cannot be read."""
-        return self.diagnosis(folders.printable(os.fspath(photo)), self.read(Path(photo)))
+    def predict(self, photo: Given) -> Diagnosis:
+        """Diagnose one photo: a file, a PIL image or an RGB array. Raises FedleafError if it cannot be read."""
+        reading = self.read(given.source_of(photo))
+        return self.diagnosis(given.name_of(photo, "photo"), reading)
 
-    def predict_plant(self, photos: Iterable[str | os.PathLike[str]]) -> Diagnosis:
-        """One diagnosis from several photos of one plant."""
-        diagnoses = [self.predict(photo) for photo in photos]
+    def predict_plant(self, photos: Iterable[Given]) -> Diagnosis:
+        """One diagnosis from several photos of one plant. Unreadable ones are set aside, unless all are."""
+        one_array = isinstance(photos, np.ndarray) and photos.dtype.kind in "uif" and photos.ndim < 4
+        if one_array or isinstance(photos, str) or not isinstance(photos, Iterable):
+            raise FedleafError("predict_plant takes a list of photos. For a single one, use predict.")
+        diagnoses, unread = [], []
+        for number, photo in enumerate(photos, 1):
+            source, name = given.source_of(photo), given.name_of(photo, f"photo {number}")
+            try:
+                diagnoses.append(self.diagnosis(name, self.read(source)))
+            except UnreadablePhotoError as error:
+                diagnoses.append(Diagnosis(name, error=error.reason))
+                unread.append(error)
+        if len(unread) == len(diagnoses):
+            raise unread[0] if unread else FedleafError("The list of photos is empty. Give at least one.")
         return self.combine(", ".join(diagnosis.photo for diagnosis in diagnoses), diagnoses)
 
-    def heat_map(self, photo: str | os.PathLike[str]) -> Image.Image:
+    def heat_map(self, photo: Given) -> Image.Image:
         """The photo, coloured where it speaks for the answer."""
-        return self.overlay(self.read(Path(photo)))
+        return self.overlay(self.read(given.source_of(photo)))
 
     def probabilities(self, photo: Path) -> Floats:
         return self.read(photo).probabilities
 
-    def read(self, photo: Path, content: bytes | None = None) -> Reading:
+    def read(self, photo: Path | Image.Image, content: bytes | None = None) -> Reading:
         """Always one photo at a time, so that no score depends on which others came with it."""
+
+        def upright(size: int) -> Image.Image:
+            return from_image(photo, size) if isinstance(photo, Image.Image) else decode(photo, size, content)
+
         size, preparation, inputs = self.metadata.size, self.metadata.preparation, {}
         if preparation and PREPARED_INPUT in self._inputs:
-            picture = decode(photo, preparation.size, content)
+            picture = upright(preparation.size)
             inputs[PREPARED_INPUT], picture = prepare(picture, preparation)[None], framed(picture, preparation)
         if INPUT in self._inputs:
-            picture = decode(photo, size, content)
+            picture = upright(size)
             inputs[INPUT] = to_input(picture, size)[None]
         probabilities, *more = (output[0] for output in self._session.run(None, inputs))
         if not np.isfinite(probabilities).all():

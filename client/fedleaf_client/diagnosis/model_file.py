@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _REMEDY = "Copy model.onnx from the run again."
 
+onnxruntime.disable_telemetry_events()
+
 
 def sealed(model: "onnx.ModelProto", metadata: Metadata) -> bytes:
     """Protobuf reads two messages end to end as one, so the metadata can follow the bytes that it vouches for."""

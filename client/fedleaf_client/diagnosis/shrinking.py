@@ -10,36 +10,39 @@ import onnx
 from onnx import helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
-from fedleaf_client.diagnosis import model_file
-from fedleaf_client.diagnosis.assessment import assess
+from fedleaf_client.diagnosis import assessment, model_file, origin
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_common import files
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.evaluation import Assessment
 from fedleaf_common.progress import Progress
 from fedleaf_common.reports.wording import percent
-from fedleaf_common.results import Evaluation
 
 _MIN_WEIGHTS = 50_000
 """Smaller layers, such as the first and the depthwise ones, save little and suffer most."""
 _MAX_LOSS = 0.01
 
 
-def shrink(model: Model, photos: Path, out: Path, progress: Progress) -> tuple[Evaluation, Evaluation]:
-    """Returns the figures before and after."""
+def shrink(model: Model, photos: Path, out: Path, progress: Progress) -> tuple[Assessment, Assessment]:
+    """Returns the figures before and after, on the same photos."""
     if out.exists():
         raise FedleafError(f"{out} already exists. Give another --out.")
     if model.metadata.int8:
         raise FedleafError(f"{model.path} already has 8-bit weights.")
-    before, data = assess(model, photos, progress), quantised(model)
+    sample = assessment.sample(model, photos, progress)
+    before = assessment.score(model, sample, progress)
+    data = quantised(model)
     with TemporaryDirectory() as scratch:
         (trial := Path(scratch, out.name)).write_bytes(data)
-        after = assess(Model(trial), photos, progress)
+        after = assessment.score(Model(trial), sample, progress)
     if round(before.accuracy - after.accuracy, 9) >= _MAX_LOSS:
         raise FedleafError(
             f"With 8-bit weights, accuracy on these {after.photos} photos falls from {percent(before.accuracy)} to "
             f"{percent(after.accuracy)}. Keep the full model, or check again on more photos."
         )
     files.write_atomically(out, data)
+    if sample.run:
+        origin.remember(out, sample.run)
     return before, after
 
 

@@ -1,9 +1,10 @@
 """Diagnoses in plain words, and as a spreadsheet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from fedleaf_client.diagnosis.answers import Diagnosis, Doubt
+from fedleaf_client.diagnosis.answers import Diagnosis, Doubt, Plant
 from fedleaf_client.diagnosis.metadata import Metadata
+from fedleaf_client.diagnosis.terminal import escaped
 from fedleaf_common import sheets
 from fedleaf_common.reports.wording import percent
 
@@ -11,6 +12,7 @@ DOUBTS: dict[Doubt, str] = {
     "unfamiliar": "This is unlike the photos that the model learned from: another crop, no leaf, or a poor photo.",
     "unclear": "No class stands out. Try a closer, sharper photo, or several of the plant.",
     "conflicting": "The photos give different answers. Look at each one.",
+    "set_aside": "Half the photos or more were set aside, or one that pointed elsewhere. Look at those leaves.",
 }
 UNVERIFIED = "Unverified locally: only other labs had photos of this class."
 
@@ -26,6 +28,25 @@ def sentence(diagnosis: Diagnosis) -> str:
     return f"{answer} {UNVERIFIED}" if diagnosis.unverified else answer
 
 
+def evidence(plant: Plant) -> list[str]:
+    """What a plant's answer rests on, line by line."""
+    count = f"Rests on {plant.rests_on} of {plant.photos} {'photo' if plant.photos == 1 else 'photos'}."
+    return [count, *_seen_on(plant), *(f"Set aside as {line}" for line in _set_aside(plant))]
+
+
+def _seen_on(plant: Plant) -> list[str]:
+    return [f"{label}: {', '.join(photos)}" for label, photos in plant.seen_on.items()]
+
+
+def _set_aside(plant: Plant) -> list[str]:
+    """Without any familiar photo there may be no leaf, and then no class is named."""
+    by_reason: dict[str, list[str]] = {}
+    for aside in plant.set_aside:
+        reason = f"{aside.reason}, but nearest to {aside.label}" if aside.label and plant.rests_on else aside.reason
+        by_reason.setdefault(reason, []).append(aside.photo)
+    return [f"{reason}: {', '.join(photos)}" for reason, photos in by_reason.items()]
+
+
 def warnings(metadata: Metadata) -> list[str]:
     """What anyone who uses this model must be told."""
     lines = {
@@ -39,26 +60,31 @@ def warnings(metadata: Metadata) -> list[str]:
     return [line for line, holds in lines.items() if holds]
 
 
-def csv_text(diagnoses: Sequence[Diagnosis], labels: Sequence[str]) -> str:
+def csv_text(diagnoses: Sequence[Diagnosis], labels: Sequence[str], shown: Callable[[str], str] = str) -> str:
+    """The columns about plants appear only if a row is a plant's. `shown` is applied to every cell."""
+
     def number(value: float | None) -> str:
         return "" if value is None else f"{value:.6f}"
 
+    def about(plant: Plant | None) -> list[str]:
+        if plant is None:
+            return [""] * len(plant_columns)
+        return [str(plant.rests_on), str(plant.photos), "; ".join(_seen_on(plant)), "; ".join(_set_aside(plant))]
+
+    plant_columns = ["rests_on", "out_of", "seen_on", "set_aside"] if any(d.plant for d in diagnoses) else []
     header = [
-        "photo",
-        "label",
-        "sure",
-        *(f"p({label})" for label in labels),
-        "doubt",
-        "unverified",
-        "affected",
-        "error",
+        *("photo", "label", "sure"),
+        *(f"p({escaped(label)})" for label in labels),
+        *("doubt", "unverified", "affected", "error"),
+        *plant_columns,
     ]
     rows = (
         [
-            *(d.photo, d.label or "", str(d.sure).lower()),
+            *(d.photo, escaped(d.label or ""), str(d.sure).lower()),
             *(number(d.probabilities.get(label)) for label in labels),
             *(d.doubt or "", str(d.unverified).lower(), number(d.affected), d.error or ""),
+            *map(escaped, about(d.plant)),
         ]
         for d in diagnoses
     )
-    return sheets.csv_text([header, *rows])
+    return sheets.csv_text([shown(cell) for cell in row] for row in (header, *rows))

@@ -125,7 +125,8 @@ async def _diagnoses(request: Request, model: Model) -> list[Diagnosis]:
         raise unfit from error
     read, labels = [diagnosis for diagnosis in diagnoses if diagnosis.label is not None], set(model.labels)
     shares = (share for diagnosis in read for share in (*diagnosis.probabilities.values(), diagnosis.affected or 0))
-    if not diagnoses or any(d.probabilities.keys() != labels for d in read) or not all(0 <= s <= 1 for s in shares):
+    foreign = any(d.label not in labels or d.probabilities.keys() != labels for d in read)
+    if not diagnoses or foreign or not all(0 <= s <= 1 for s in shares):
         raise unfit
     return diagnoses
 

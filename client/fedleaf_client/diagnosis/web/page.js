@@ -14,9 +14,30 @@ function percent(share) {
   return share > 0.99 ? "over 99%" : share < 0.01 ? "under 1%" : `${Math.round(100 * share)}%`;
 }
 
+function evidence(plant) {
+  const terms = (text, photos, className) => [
+    Object.assign(element("dt", text), { className }),
+    element("dd", photos.join(", ")),
+  ];
+  const aside = new Map();
+  for (const { photo, reason, label } of plant.set_aside) {
+    const text = `Set aside as ${reason}${label && plant.rests_on ? `, but nearest to ${label}` : ""}`;
+    aside.set(text, [...(aside.get(text) ?? []), photo]);
+  }
+  return [
+    ...Object.entries(plant.seen_on).flatMap(([label, photos]) => terms(`${label}, seen on`, photos, "seen")),
+    ...[...aside].flatMap(([text, photos]) => terms(text, photos, "aside")),
+  ];
+}
+
 function card(answer) {
   const article = $("#card").content.firstElementChild.cloneNode(true);
   $(".name", article).textContent = answer.photo;
+  if (answer.plant) {
+    const { rests_on, photos } = answer.plant;
+    $(".name", article).append(`, from ${rests_on} of ${photos} photo${photos > 1 ? "s" : ""}`);
+    $(".evidence", article).append(...evidence(answer.plant));
+  }
   if (answer.picture) $(".picture", article).src = answer.picture;
   if (answer.error) {
     article.className = "error";
@@ -44,10 +65,18 @@ async function post(path, name, body) {
   return { photo: name, ...(await response.json()) };
 }
 
+// Some phones call every photo image.jpg, and the plant's answer must tell them apart.
+function freeName(wanted) {
+  let name = wanted;
+  for (let number = 2; diagnoses.some(({ photo }) => photo === name); number++) name = `${wanted} (${number})`;
+  return name;
+}
+
 async function diagnose(file) {
-  const tooLarge = { photo: file.name, error: `it is over ${model.max_bytes / 1e6} MB; use a smaller copy` };
-  const unsent = { photo: file.name, error: `it is no file, or ${NO_ANSWER}` };
-  const answer = file.size > model.max_bytes ? tooLarge : await post("diagnose", file.name, file).catch(() => unsent);
+  const photo = freeName(file.name);
+  const tooLarge = { photo, error: `it is over ${model.max_bytes / 1e6} MB; use a smaller copy` };
+  const unsent = { photo, error: `it is no file, or ${NO_ANSWER}` };
+  const answer = file.size > model.max_bytes ? tooLarge : await post("diagnose", photo, file).catch(() => unsent);
   const { picture, heat_map, ...diagnosis } = answer;
   diagnoses.push(diagnosis);
   $("#results").prepend(card(answer));
@@ -56,8 +85,7 @@ async function diagnose(file) {
 
 async function plant() {
   if (!$("#one-plant").checked || !diagnoses.length) return [];
-  const name = `The plant, from ${diagnoses.length} photo${diagnoses.length > 1 ? "s" : ""}`;
-  return [await post("combine", name, JSON.stringify(diagnoses))];
+  return [await post("combine", "The plant", JSON.stringify(diagnoses))];
 }
 
 // One step at a time, so that the plant's answer and the CSV always cover the photos on the page.
