@@ -1,15 +1,20 @@
-"""Stored files: atomic writes, and records that carry a format version."""
+"""Stored files: writes that survive a power cut, and records that carry a format version and a checksum."""
 
+import errno
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import safetensors.numpy
+import tenacity
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
@@ -18,7 +23,10 @@ from fedleaf_common.errors import FedleafError
 
 _LOCK_FILE = ".lock"
 _RESERVE_BYTES = 10**9
-_RESTORE = "Restore it from a copy, or start afresh."
+_RUN_FILE = "run.json"
+_RECORD = "fedleaf"
+_CHECKSUM = "crc32"
+_PATIENCE_S = 30
 
 
 class Record(BaseModel):
@@ -42,19 +50,28 @@ class Stored(Record):
     format: int = 1
 
 
+class Checksummed(Stored):
+    """A stored record in which a changed digit would go unnoticed, so that `save` adds a checksum to its JSON."""
+
+
 S = TypeVar("S", bound=Stored)
+T = TypeVar("T")
 
 
 def write_atomically(path: Path, data: bytes, *, secret: bool = False) -> None:
-    """Replace `path` so that a crash leaves either the old content or the new. Only its owner can read a `secret`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Replace `path` so that a crash or a power cut leaves the old content or the new, and the new once this returns.
+
+    Only its owner can read a `secret`.
+    """
+    make_folder(path.parent)
     partial = partial_path(path)
-    partial.unlink(missing_ok=True)
-    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if secret else 0o666)) as file:
+    _patiently(lambda: partial.unlink(missing_ok=True))
+    mode = 0o600 if secret else 0o666
+    with _patiently(lambda: open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode))) as file:
         file.write(data)
         file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+        _sync(file.fileno())
+    replace(partial, path)
 
 
 def partial_path(path: Path) -> Path:
@@ -62,38 +79,85 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def parse(kind: type[S], text: str | bytes, source: Path, remedy: str = _RESTORE) -> S:
+def read(path: Path) -> bytes:
+    """The content of a file that a scanner or another fedleaf may be holding."""
+    return _patiently(path.read_bytes)
+
+
+def replace(whole: Path, path: Path) -> None:
+    """Rename a finished file over another in its folder, for good."""
+    _patiently(lambda: whole.replace(path))
+    if sys.platform == "win32":  # It cannot sync a folder, but flushing a file commits its name too.
+        with _patiently(lambda: path.open("r+b")) as file:
+            _sync(file.fileno())
+    _sync_folder(path.parent)
+
+
+def remove(path: Path) -> None:
+    """Delete a file for good, if it is there."""
+    with suppress(FileNotFoundError):
+        _patiently(path.unlink)
+        _sync_folder(path.parent)
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder and those above it, so that a power cut cannot take them back with all that they hold."""
+    for missing in reversed([place for place in (folder, *folder.parents) if not place.is_dir()]):
+        missing.mkdir(exist_ok=True)
+        _sync_folder(missing.parent)
+
+
+def parse(kind: type[S], text: str | bytes, source: Path, remedy: str | None = None) -> S:
     """Read a stored record, telling a newer format from a damaged file."""
     try:
         data = json.loads(text)
+        if _CHECKSUM in data and data.pop(_CHECKSUM) != _checksum_of_json(data):
+            raise _damaged(source, remedy)
         current = kind.model_fields["format"].default
         if data["format"] > current:
             raise FedleafError(f"{source} was written by a newer fedleaf. Upgrade fedleaf to open it.")
         return kind.model_validate(data | {"format": current})
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise _damaged(source, remedy) from error
 
 
 def save(path: Path, record: Stored, *, secret: bool = False) -> None:
-    write_atomically(path, record.model_dump_json(indent=1).encode(), secret=secret)
+    text = record.model_dump_json(indent=1)
+    if isinstance(record, Checksummed):
+        data = json.loads(text)
+        text = json.dumps(data | {_CHECKSUM: _checksum_of_json(data)}, indent=1, ensure_ascii=False)
+    write_atomically(path, text.encode(), secret=secret)
 
 
 def load(kind: type[S], path: Path) -> S:
-    return parse(kind, path.read_bytes(), path)
+    return parse(kind, read(path), path)
 
 
 def save_with_arrays(path: Path, record: Stored, arrays: Mapping[str, NDArray[Any]]) -> None:
-    """Store a record and its arrays in one safetensors file, so that they always change together."""
-    write_atomically(path, safetensors.numpy.save(dict(arrays), {"fedleaf": record.model_dump_json()}))
+    """Store a record and its arrays in one safetensors file, so that they always change together.
+
+    One more array holds the checksums: of the record with the arrays' names, then of each array in order of name.
+    A second metadata key would do, but safetensors writes those in no fixed order.
+    """
+    text, names = record.model_dump_json(), sorted(arrays)
+    packed = {name: np.asarray(arrays[name], order="C") for name in names}
+    checksums = np.array([_checksum_of_json([text, names]), *map(_checksum_of_array, packed.values())], np.int64)
+    write_atomically(path, safetensors.numpy.save(packed | {_CHECKSUM: checksums}, {_RECORD: text}))
 
 
 def load_with_arrays(kind: type[S], path: Path, only: Iterable[str] = ()) -> tuple[S, dict[str, NDArray[Any]]]:
+    """The record and its arrays, or `only` some. All that is returned matches its checksum, if the file has any."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            record = parse(kind, file.metadata()["fedleaf"], path)
-            return record, {name: file.get_tensor(name) for name in only or file.keys()}
-    except (safetensors.SafetensorError, KeyError, TypeError) as error:
+        # Python opens it first, since the errors of safetensors do not tell a held file from a missing one.
+        with _patiently(lambda: path.open("rb")), safetensors.safe_open(path, "numpy") as file:
+            text, stored = file.metadata()[_RECORD], set(file.keys())
+            names = sorted(stored - {_CHECKSUM})
+            arrays = {name: file.get_tensor(name) for name in only or names}
+            if _CHECKSUM in stored and not _matches(file.get_tensor(_CHECKSUM).tolist(), text, names, arrays):
+                raise _damaged(path)
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _damaged(path) from error
+    return parse(kind, text, path), arrays
 
 
 def spare_bytes(folder: Path) -> int:
@@ -103,7 +167,7 @@ def spare_bytes(folder: Path) -> int:
 
 def make_private(folder: Path) -> None:
     """Create a folder if need be, and close it to other users where the file system and its owner allow."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     with suppress(PermissionError):
         folder.chmod(0o700)
 
@@ -111,7 +175,7 @@ def make_private(folder: Path) -> None:
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Hold a folder against every other fedleaf process."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     try:
         lock = FileLock(folder / _LOCK_FILE).acquire(blocking=False)
     except Timeout as error:
@@ -126,5 +190,70 @@ def occupied(folder: Path, first_file: Path) -> bool:
     return not first_file.is_file() and (folder.is_file() or (folder.is_dir() and bool({*folder.iterdir()} - harmless)))
 
 
-def _damaged(path: Path, remedy: str = _RESTORE) -> FedleafError:
-    return FedleafError(f"{path} is damaged or was not written by fedleaf. {remedy}")
+def _patiently(action: Callable[[], T]) -> T:
+    """Windows refuses a file while a virus scanner, OneDrive or another fedleaf has it open. That passes."""
+    if sys.platform != "win32":
+        return action()
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(PermissionError),
+        wait=tenacity.wait_exponential(multiplier=0.01, max=0.5),
+        stop=tenacity.stop_after_delay(_PATIENCE_S),
+        reraise=True,
+    )
+    return retrying(action)
+
+
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # Its fsync leaves the data in the drive's own cache.
+        import fcntl
+
+        with suppress(OSError):  # Network drives know only fsync.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Commit the names in a folder, wherever the system and the folder's permissions allow it."""
+    if sys.platform == "win32":
+        return
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
+def _checksum_of_json(data: object) -> int:
+    return zlib.crc32(json.dumps(data).encode())
+
+
+def _checksum_of_array(array: NDArray[Any]) -> int:
+    return zlib.crc32(array.data, zlib.crc32(f"{array.dtype.name} {array.shape}".encode()))
+
+
+def _matches(checksums: list[int], text: str, names: list[str], arrays: Mapping[str, NDArray[Any]]) -> bool:
+    of_record, *of_arrays = checksums
+    expected = dict(zip(names, of_arrays, strict=True))
+    return of_record == _checksum_of_json([text, names]) and all(
+        expected[name] == _checksum_of_array(array) for name, array in arrays.items()
+    )
+
+
+def _damaged(path: Path, remedy: str | None = None) -> FedleafError:
+    return FedleafError(f"{path} is damaged or was not written by fedleaf. {remedy or _remedy(path)}")
+
+
+def _remedy(path: Path) -> str:
+    """Simulations, servers and labs all keep a run in a folder of its own, and begin it again if that is gone."""
+    run = next((folder for folder in path.parents[:3] if (folder / _RUN_FILE).is_file()), None)
+    if run is None:
+        return "Restore it from a copy, or start afresh."
+    return (
+        f"Restore it from a copy, or move the folder {run} away and repeat the command that began that run "
+        "(on a server, with another --seed)."
+    )
