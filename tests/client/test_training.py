@@ -126,6 +126,7 @@ def test_a_folder_of_weights_stands_in_for_the_hub(tmp_path, recipe):
     path = pretrained.copy_weights(MOBILENET, tmp_path)
     assert support.workshop(small, tmp_path, weights=tmp_path).digests == support.workshop(small, tmp_path).digests
     pretrained.copy_weights(RESNET, tmp_path).replace(path)
+    path.with_suffix(".sha256").unlink()
     with pytest.raises(FedleafError, match="does not hold the weights"):
         support.workshop(small, tmp_path, weights=tmp_path)
 

@@ -2,22 +2,18 @@
 
 import difflib
 import hashlib
-import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import timm
 import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from fedleaf_client.training import weight_files
 from fedleaf_client.training.ecnn import Ecnn
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.recipe import ECNN, MemberRecipe, Recipe, load_recipe, recipe_file
-
-_HUB_FILE = "model.safetensors"
 
 
 def load(member: MemberRecipe, folder: Path | None) -> tuple[nn.Module, str]:
@@ -25,9 +21,8 @@ def load(member: MemberRecipe, folder: Path | None) -> tuple[nn.Module, str]:
     if member.backbone == ECNN:
         network = Ecnn()
         return network, hashlib.sha256(b"".join(w.detach().numpy().tobytes() for w in network.parameters())).hexdigest()
-    file = weights_file(member.backbone, folder)
-    with file.open("rb") as content:
-        return create_network(member, file), hashlib.file_digest(content, "sha256").hexdigest()
+    file = _find(member.backbone, folder)
+    return create_network(member, file.path), file.sha256
 
 
 def checked_recipe(name_or_file: str) -> Recipe:
@@ -44,29 +39,11 @@ def checked_recipe(name_or_file: str) -> Recipe:
 
 def weights_file(backbone: str, folder: Path | None) -> Path:
     """The backbone's file in `folder` if one is given. Otherwise the hub's copy, downloaded once."""
-    repository = require_backbone(backbone)
-    if folder:
-        path = folder / f"{backbone}.safetensors"
-        if not path.is_file():
-            raise FedleafError(f"{path} is missing. Fill the folder with `fedleaf weights` on a machine with internet.")
-        return path
-    cached = huggingface_hub.try_to_load_from_cache(repository, _HUB_FILE)
-    if isinstance(cached, str):
-        return Path(cached)
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, _HUB_FILE))
-    except Exception as error:  # the hub raises its own errors, its HTTP client's and the system's
-        raise FedleafError(
-            f"Cannot download the weights of {backbone} from huggingface.co. Check the connection, or run "
-            "`fedleaf weights DIR` on a machine with internet, copy DIR here, and add `--weights DIR`."
-        ) from error
+    return _find(backbone, folder).path
 
 
 def copy_weights(backbone: str, folder: Path) -> Path:
-    source = weights_file(backbone, None)
-    folder.mkdir(parents=True, exist_ok=True)
-    return Path(shutil.copyfile(source, folder / f"{backbone}.safetensors"))
+    return weight_files.copy_to_folder(_find(backbone, None), backbone, folder)
 
 
 def count_weights(backbone: str) -> int:
@@ -101,3 +78,8 @@ def require_backbone(backbone: str) -> str:
         hint = f"Did you mean {' or '.join(close[:3])}?" if close else "Choose one from timm.list_pretrained()."
         raise FedleafError(f"timm has no pretrained backbone named {backbone}. {hint}")
     return str(timm.get_pretrained_cfg_value(backbone, "hf_hub_id"))
+
+
+def _find(backbone: str, folder: Path | None) -> weight_files.WeightFile:
+    repository = require_backbone(backbone)
+    return weight_files.from_folder(backbone, folder) if folder else weight_files.from_hub(backbone, repository)
