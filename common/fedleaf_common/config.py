@@ -10,6 +10,8 @@ from fedleaf_common.files import Record
 from fedleaf_common.recipe import locate_recipe
 from fedleaf_common.user_files import read_toml, validate
 
+_MORE_GB_THAN_ANY_DISK = 1e9
+
 
 class Privacy(Record):
     """A lab's own choices. `epsilon` switches differential privacy on."""
@@ -40,6 +42,11 @@ class Machine(Record):
     @classmethod
     def _in_any_case(cls, value: object) -> str:
         return str(value).strip().casefold()
+
+    @field_validator("cache_gb")
+    @classmethod
+    def _within_any_disk(cls, value: float) -> float:
+        return min(value, _MORE_GB_THAN_ANY_DISK)
 
 
 class Settings(Machine, Plan):

@@ -1,6 +1,7 @@
 """Reading what users write, and naming their first mistake."""
 
 import difflib
+import sys
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,9 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.files import Record
 
 R = TypeVar("R", bound=Record)
+
+_MAX_DIGITS = sys.int_info.default_max_str_digits
+"""Python neither reads nor writes a longer decimal number."""
 
 
 def read_toml(kind: type[R], path: Path) -> R:
@@ -26,6 +30,10 @@ def read_toml(kind: type[R], path: Path) -> R:
         raise FedleafError(
             f'{path} is not valid TOML: {error}. Write one key = value a line, with text in "straight quotes".'
         ) from error
+    except ValueError as error:
+        raise _too_long(path) from error
+    except RecursionError as error:
+        raise FedleafError(f"{path} has brackets nested too deeply. Write one key = value a line.") from error
     return validate(kind, _canonical(kind, data, path), str(path))
 
 
@@ -43,6 +51,8 @@ def _canonical(annotation: Any, data: Any, path: Path, key: str = "") -> Any:
     """Respell keys and choices as `annotation` spells them."""
     if isinstance(data, list):
         return [_canonical(annotation, item, path, key) for item in data]
+    if isinstance(data, int) and abs(data) >= 10**_MAX_DIGITS:
+        raise _too_long(path)
     parts = list(_parts(annotation))
     if isinstance(data, str):
         choices = (choice for part in parts if get_origin(part) is Literal for choice in get_args(part))
@@ -59,6 +69,10 @@ def _canonical(annotation: Any, data: Any, path: Path, key: str = "") -> Any:
             raise FedleafError(f"{path}: the key {key} is given twice. Keep one.")
         result[key] = _canonical(kind.model_fields[key].annotation, value, path, key)
     return result
+
+
+def _too_long(path: Path) -> FedleafError:
+    return FedleafError(f"{path} holds a number of over {_MAX_DIGITS} digits. Give a smaller one.")
 
 
 def _stage(tables: list[type[BaseModel]], data: dict[str, Any], path: Path, key: str) -> type[BaseModel]:

@@ -33,6 +33,10 @@ def test_a_file_saved_on_windows_with_other_spellings_reads_the_same(toml):
         ("rounds = 0", "rounds: Input should be greater than or equal to 1"),
         ("rounds = 3\nRounds = 4", "given twice"),
         ("rounds: 3", "not valid TOML.*line 1"),
+        ("cache_gb = inf", "cache_gb: Input should be a finite number"),
+        pytest.param(f"seed = {'9' * 5000}", "over 4300 digits", id="long decimal"),
+        pytest.param(f"seed = 0x{'f' * 5000}", "over 4300 digits", id="long hexadecimal"),
+        pytest.param(f"crops = {'[' * 5000}{']' * 5000}", "nested too deeply", id="deep list"),
     ],
 )
 def test_bad_settings_are_named(toml, text, message):
@@ -52,6 +56,10 @@ def test_bad_settings_are_named(toml, text, message):
 def test_bad_recipes_are_named(toml, text, message):
     with pytest.raises(FedleafError, match=message):
         load_recipe(str(toml(text)))
+
+
+def test_a_cache_larger_than_any_disk_can_be_counted_in_bytes(toml):
+    assert int(load_settings(toml("cache_gb = 1e308")).cache_gb * 1e9) == 10**18
 
 
 def test_the_default_recipe_has_three_members():
