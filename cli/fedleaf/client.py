@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from fedleaf import output
-from fedleaf.shared import Alone, Config, Crop, Epsilon, LocalHeads, RecipeName, Weights, group, resumable
+from fedleaf.shared import Alone, Config, Crop, Device, Epsilon, LocalHeads, RecipeName, Weights, group, resumable
 from fedleaf_common.config import given_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -36,6 +36,7 @@ def join(
     next_season: Annotated[bool, Option("--next-season", help="Wait for a new run if the last is complete.")] = False,
     alone: Alone = None,
     weights: Weights = None,
+    device: Device = None,
     config: Config = None,
 ) -> None:
     """Join the server's run, or resume it, and end with a model."""
@@ -58,6 +59,7 @@ def join(
             only_trusted_peers=only_trusted_peers,
             alone=alone,
             weights=weights,
+            device=device,
         ) | ({"epsilon": None} if no_epsilon else {})
         ask = _wants_local_heads if sys.stdin.isatty() and sys.stderr.isatty() else None
         joined = join(invite, photos, Home(home), given, Progress(), next_season=next_season, wants_local_heads=ask)

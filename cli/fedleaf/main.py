@@ -2,10 +2,11 @@
 
 import io
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from fedleaf import client, diagnosis, methods, output, server, simulation
 from fedleaf.shared import (
@@ -26,6 +27,19 @@ app.add_typer(diagnosis.app)
 app.add_typer(methods.app)
 app.add_typer(server.app, name="server")
 app.add_typer(client.app, name="client")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fedleaf {version('fedleaf')}")
+        raise Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """The options that go before any command."""
 
 
 @app.command()

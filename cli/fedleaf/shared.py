@@ -1,5 +1,6 @@
 """Options and behaviour that several commands have in common."""
 
+import re
 import shlex
 import shutil
 import signal
@@ -23,6 +24,7 @@ Common = Annotated[
 Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings; options win.")]
 Crop = Annotated[str | None, Option(metavar="NAME", help="The crop, spelt as the other labs spell it.")]
 Rounds = Annotated[int | None, Option(metavar="N", help=f"Rounds to train.  [default: {Plan().rounds}]")]
+Device = Annotated[str | None, Option(metavar="auto|cpu|cuda", help="What to train on.  [default: auto]")]
 Seed = Annotated[int | None, Option(metavar="N", help=f"Seeds training.  [default: {Plan().seed}]")]
 Alone = Annotated[bool | None, Option("--alone/--no-alone", help="Compare with training alone (default).")]
 LocalHeads = Annotated[
@@ -54,7 +56,21 @@ def typed(*arguments: str | Path, anywhere: bool = False) -> str:
     """A command as the user can type it: `make demo` runs this program from a venv that is not on the path."""
     on_path = anywhere or shutil.which("fedleaf") or Path(sys.argv[0]).stem != "fedleaf"
     words = (word.as_posix() if isinstance(word, Path) else word for word in arguments)
-    return shlex.join(["fedleaf" if on_path else sys.argv[0], *words])
+    return " ".join(map(_quoted, ["fedleaf" if on_path else sys.argv[0], *words]))
+
+
+def _quoted(word: str) -> str:
+    """Double quotes mean the same to sh, cmd.exe and PowerShell, so a command can be passed on to another system.
+
+    Only a word that they do not protect is quoted for this system's shell alone.
+    """
+    if re.fullmatch(r"[\w./:+-]+", word):
+        return word
+    if sys.platform == "win32":
+        # cmd.exe expands %NAME% even in quotes. A caret prevents that, and works only outside them.
+        pieces = word.split("%") if word.count("%") > 1 else [word]
+        return word if re.fullmatch(r"[\w.\\:+-]+", word) else "^%".join(f'"{piece}"' for piece in pieces)
+    return shlex.quote(word) if re.search(r'["$`\\!]', word) else f'"{word}"'
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from fedleaf.shared import (
     Common,
     Config,
     Crops,
+    Device,
     Dropouts,
     Epsilon,
     Json,
@@ -41,15 +42,17 @@ app = group("")
 
 Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")]
 _METHODS = f"One of {', '.join(get_args(Method))}."
+_MAX_BENCH_SEED = 2**63
 
 
 @app.command()
-def demo(out: Out = Path("fedleaf-demo"), weights: Weights = None) -> None:
+def demo(out: Out = Path("fedleaf-demo"), weights: Weights = None, device: Device = None) -> None:
     """Run five labs of generated leaves through the real pipeline."""
+    settings = load_settings(None, weights=weights, device=device)
     with resumable():
         from fedleaf_simulations.demo import PHOTOS_FOLDER, run_demo
 
-        _conclude(run_demo(out, weights, Progress()), out)
+        _conclude(run_demo(out, settings, Progress()), out)
     example = [out / "labs" / "jute" / "model.onnx", out / PHOTOS_FOLDER / "jute" / "test"]
     print(f"\nTry a model:\n  {typed('predict', *example)}")
     print("Now with your own photos (a folder for each lab, holding a folder for each class):")
@@ -71,6 +74,7 @@ def simulate(
     local_heads: LocalHeads = None,
     epsilon: Epsilon = None,
     weights: Weights = None,
+    device: Device = None,
     labs_per_site: LabsPerSite = None,
     partition: Partition = None,
     skew: Skew = None,
@@ -110,6 +114,7 @@ def compare(
     seed: Seed = None,
     common: Common = None,
     weights: Weights = None,
+    device: Device = None,
     config: Config = None,
     labs_per_site: LabsPerSite = None,
     partition: Partition = None,
@@ -143,6 +148,7 @@ def bench(
     rounds: Rounds = None,
     seed: Seed = None,
     weights: Weights = None,
+    device: Device = None,
     config: Config = None,
     labs_per_site: LabsPerSite = None,
     partition: Partition = None,
@@ -155,6 +161,8 @@ def bench(
     settings = _settings(locals())
     if plot and (plot.exists() or plot.suffix.casefold() != ".svg"):
         raise FedleafError(f"Give --plot a name that is free and ends in .svg, which {plot} is not.")
+    if settings.seed > _MAX_BENCH_SEED:
+        raise FedleafError(f"The benchmark's peer takes a seed of at most {_MAX_BENCH_SEED}. Give a smaller --seed.")
     from fedleaf_common.reports.charts import race
     from fedleaf_simulations.bench.contest import bench
 

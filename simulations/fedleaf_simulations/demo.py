@@ -10,7 +10,7 @@ import numpy as np
 from fedleaf_client.photos.collection import read_collection
 from fedleaf_client.preview import preview
 from fedleaf_common import files
-from fedleaf_common.config import Settings
+from fedleaf_common.config import Machine, Settings
 from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import load_recipe
 from fedleaf_common.reports.page import render
@@ -73,7 +73,7 @@ LABS: dict[str, tuple[str, Shape, dict[str, Symptom]]] = {
 }
 
 
-def run_demo(out: Path, weights: Path | None, progress: Progress) -> Results:
+def run_demo(out: Path, machine: Machine, progress: Progress) -> Results:
     """The leaves are the same every time, so a stopped demo resumes like any run."""
     progress.note("The demo's leaves are GENERATED: fedleaf draws them, so its figures say nothing of real crops.")
     with tempfile.TemporaryDirectory() as scratch:
@@ -81,7 +81,7 @@ def run_demo(out: Path, weights: Path | None, progress: Progress) -> Results:
             for name, (crop, shape, symptoms) in LABS.items():
                 draw_lab(Path(scratch, name), crop, shape, {"healthy": Symptom(), **symptoms}, _PER_CLASS)
                 advance()
-        settings = Settings(rounds=ROUNDS, weights=weights)
+        settings = Settings(rounds=ROUNDS, **machine.model_dump(include=set(Machine.model_fields)))
         results = simulate([Path(scratch, name) for name in LABS], out, settings, progress, generated=True)
         shutil.copytree(scratch, out / PHOTOS_FOLDER, dirs_exist_ok=True)
         previews = {
