@@ -17,5 +17,10 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
+ifdef CPU
+	$(BIN)/pip install --quiet torch torchvision --index-url https://download.pytorch.org/whl/cpu
+else
+	@[ "$$(uname)" != Linux ] || echo "On Linux, PyTorch brings 4 GB of CUDA. Without an NVIDIA GPU, stop and add CPU=1."
+endif
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@

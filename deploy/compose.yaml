@@ -1,10 +1,23 @@
 # A trial on one machine: a server and three labs, whose photos are in $PHOTOS/north, south and east.
-#   PHOTOS=/path/to/photos docker compose -f deploy/compose.yaml up --build
+#   PHOTOS=/path/to/photos PHOTOS_UID=$(id -u) docker compose -f deploy/compose.yaml up --build
 #   docker compose -f deploy/compose.yaml cp north:/data/home/model.onnx .
+# PHOTOS is by default the folder `photos` in the repository's root. Give it in full: Compose starts a relative path
+# from deploy/. The containers run as PHOTOS_UID, a user who can read the photos; keep it once the volumes exist.
 name: fedleaf
 
+x-build: &build
+  context: ..
+  dockerfile: deploy/Dockerfile
+  args: { PHOTOS_UID: "${PHOTOS_UID:-1000}" }
+
+x-photos: &photos
+  type: bind
+  target: /photos
+  read_only: true
+  bind: { create_host_path: false }
+
 x-fedleaf: &fedleaf
-  build: { context: .., dockerfile: deploy/Dockerfile }
+  build: *build
   depends_on:
     setup: { condition: service_completed_successfully }
   restart: on-failure:3
@@ -15,7 +28,7 @@ x-lab: &lab
 
 services:
   setup:
-    build: { context: .., dockerfile: deploy/Dockerfile }
+    build: *build
     entrypoint: [sh, -ec]
     command:
       - |
@@ -34,13 +47,22 @@ services:
     volumes: ["server:/data"]
   north:
     <<: *lab
-    volumes: ["north:/data", "north-invite:/invite:ro", "${PHOTOS:-./photos}/north:/photos:ro"]
+    volumes:
+      - north:/data
+      - north-invite:/invite:ro
+      - { <<: *photos, source: "${PHOTOS:-../photos}/north" }
   south:
     <<: *lab
-    volumes: ["south:/data", "south-invite:/invite:ro", "${PHOTOS:-./photos}/south:/photos:ro"]
+    volumes:
+      - south:/data
+      - south-invite:/invite:ro
+      - { <<: *photos, source: "${PHOTOS:-../photos}/south" }
   east:
     <<: *lab
-    volumes: ["east:/data", "east-invite:/invite:ro", "${PHOTOS:-./photos}/east:/photos:ro"]
+    volumes:
+      - east:/data
+      - east-invite:/invite:ro
+      - { <<: *photos, source: "${PHOTOS:-../photos}/east" }
 
 volumes:
   server:
