@@ -60,6 +60,12 @@ class Run:
         """Absent labs may still lack their models."""
         return self.history.ended
 
+    @property
+    def failed(self) -> bool:
+        """Whether its rounds are spent, and none of them changed the weights."""
+        rounds = self.history.rounds
+        return len(rounds) == self.plan.rounds and not any(summary.server_steps for summary in rounds)
+
 
 def runs_in(folder: Path) -> list[Run]:
     manifests = (path for path in folder.glob(f"*/{_MANIFEST}") if path.parent.name.isdecimal())
@@ -75,8 +81,14 @@ def choose_run(folder: Path, wishes: Wishes) -> Run:
         return _create(folder / "001", [], rules, plan, recipe)
     differences = [f"--{key} {was}" for key, was in last.plan if was != getattr(plan, key)]
     differences += ["another recipe"] if recipe != last.manifest.briefing.recipe else []
-    repeated = last.manifest.started_over and not differences  # The same command resumes, here too.
-    if (wishes.start_over and not repeated) or (wishes.next_season and last.over):
+    repeated = last.manifest.started_over and not differences and not last.failed  # The same command resumes.
+    start_over = wishes.start_over and not repeated
+    if start_over and last.over:
+        raise FedleafError(
+            f"Run {last.number} is complete, so --start-over has nothing to give up. Use --next-season to go on from "
+            "its backbones, or `fedleaf server init` with a new folder to begin from the pretrained ones."
+        )
+    if start_over or (wishes.next_season and last.over):
         if not last.over and wishes.seed is None:
             plan = plan.model_copy(update={"seed": plan.seed + 1})  # Labs give no round's answer to a second sum.
         rules = Rules(labs=wishes.labs, quorum=wishes.quorum, deadline=rules.deadline)
@@ -108,7 +120,7 @@ def _settings(last: Run | None, wishes: Wishes) -> tuple[Rules, Plan, Recipe]:
 def _create(
     folder: Path, earlier: list[Run], rules: Rules, plan: Plan, recipe: Recipe, *, started_over: bool = False
 ) -> Run:
-    finished = [run for run in earlier if run.history.reviewed]
+    finished = [run for run in earlier if run.over]
     (Checkpoint.load(finished[-1].folder).next_season() if finished else Checkpoint()).save(folder)
     briefing = Briefing(
         run_id=secrets.token_hex(16), rounds=plan.rounds, seed=plan.seed, recipe=recipe, continued=bool(finished)
