@@ -70,7 +70,7 @@ def start(
     seed: Seed = None,
     quorum: Annotated[int | None, Option(metavar="N", help="Labs in a round.  [default: half, at least 3]")] = None,
     deadline: Annotated[
-        float | None, Option(metavar="SECONDS", help="A lab's time per round.  [default: 3600]")
+        float | None, Option(metavar="SECONDS", help="A lab's time to work on a request.  [default: 3600]")
     ] = None,
     next_season: Annotated[bool, Option("--next-season", help="Start a new run from the last backbones.")] = False,
     start_over: Annotated[bool, Option("--start-over", help="Give up the unfinished run for a new one.")] = False,

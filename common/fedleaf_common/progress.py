@@ -1,14 +1,21 @@
 """Progress on stderr: bars in a terminal, and occasional plain lines in a log."""
 
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
 _LOG_INTERVAL_S = 15
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Advance(Protocol):
+    def __call__(self, steps: int = 1) -> None: ...
 
 
 class Progress:
@@ -29,16 +36,17 @@ class Progress:
         )
 
     def note(self, text: str) -> None:
-        self._console.print(text)
+        """Print a line. It may quote another machine, so nothing in it can steer the terminal."""
+        self._console.print(_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text))
 
     @contextmanager
-    def bar(self, description: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-        """Show a bar while the block runs, and yield the function that moves it on by one. Bars may nest."""
+    def bar(self, description: str, total: int, done: int = 0) -> Iterator[Advance]:
+        """Show a bar while the block runs, and yield the function that moves it on. Bars may nest."""
         task_id = self._bars.add_task(description, total=total, completed=done)
         task = self._bars.tasks[-1]
 
-        def advance() -> None:
-            self._bars.advance(task_id)
+        def advance(steps: int = 1) -> None:
+            self._bars.advance(task_id, steps)
             overdue = time.monotonic() - self._logged_at > _LOG_INTERVAL_S
             if overdue and task.time_remaining and not self._console.is_terminal:
                 self._logged_at = time.monotonic()

@@ -14,7 +14,7 @@ from fedleaf_common.updates import MAX_LABS
 class Rules(Record):
     """`labs` must be there for the first round, and `quorum` in every round's sum. None means the default.
 
-    `deadline` is the time in seconds that a lab has for one request, transfers included.
+    `deadline` is the time in seconds that a lab has to work on one request. Its transfers may add twice as much.
     """
 
     labs: int | None = Field(None, ge=2, le=MAX_LABS)

@@ -1,6 +1,6 @@
 """The measurements of a deployment in docs/benchmarks.md: three groundnut labs, simulated and then as real processes.
 
-    python -m fedleaf_simulations.network_benchmarks LEAVES OUT [--poor-link] [--rounds N] [--recipe FILE]
+    python -m fedleaf_simulations.network_benchmarks LEAVES OUT [--kbits N] [--rounds N] [--recipe FILE]
 
 Prints one JSON object.
 """
@@ -20,12 +20,15 @@ from typing import Annotated
 
 import typer
 
+from fedleaf_common import files
 from fedleaf_server import checkpoint
 from fedleaf_server.deployment.folder import ServerFolder
-from fedleaf_simulations import benchmarks, poor_link
+from fedleaf_simulations import benchmarks
+from fedleaf_simulations.poor_link import LOOPBACK, Relay, poor_link
 
 _FEDLEAF = [sys.executable, "-m", "fedleaf"]
-_PARTITION_S, _PARTITION_AFTER_S = 60, 30
+_DELAY_S = 0.1
+_CUT_S, _CUT_AFTER_S = 300, 30
 
 
 def _watch(
@@ -55,27 +58,33 @@ def _watch(
 
 
 def _deploy(
-    labs: Sequence[Path], out: Path, options: Sequence[str], network: poor_link.Network | None
-) -> dict[str, float]:
+    labs: Sequence[Path], out: Path, options: Sequence[str], kbits: float | None
+) -> tuple[dict[str, float], dict[str, Relay]]:
+    """The times, and each lab's poor link if a rate is given."""
     server = ServerFolder(out / "server")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        server.create(poor_link.SERVER_ADDRESS if network else "127.0.0.1", probe.getsockname()[1])
-    inside = network.inside if network else lambda host: []
-    commands: list[list[str | Path]] = [[*inside("server"), *_FEDLEAF, "server", "start", server.path, *options]]
-    for lab in labs:
-        invite, home = out / f"{lab.name}.invite", out / "homes" / lab.name
-        server.invite(lab.name, invite, days=1)
-        commands.append(
-            [*inside(lab.name), *_FEDLEAF, "client", "join", invite, "--photos", lab, "--home", home, "--no-alone"]
-        )
+    relays: dict[str, Relay] = {}
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        server.create(LOOPBACK, probe.getsockname()[1])
 
-    def partition(ends: list[float]) -> None:
-        """Cut the first lab off for a minute, starting soon after round 1."""
-        if network and ends:
-            for direction in network.links[labs[0].name]:
-                direction.cut = 0 < time.monotonic() - ends[0] - _PARTITION_AFTER_S < _PARTITION_S
+    def cut_off(ends: list[float]) -> None:
+        """Cut the first lab off, starting soon after round 1."""
+        if relay := relays.get(labs[0].name):
+            if ends and 0 < time.monotonic() - ends[0] - _CUT_AFTER_S < _CUT_S:
+                relay.cut()
+            else:
+                relay.mend()
 
-    return _watch(commands, server.runs / "001", partition)
+    commands: list[list[str | Path]] = [[*_FEDLEAF, "server", "start", server.path, *options]]
+    with ExitStack() as stack:
+        for lab in labs:
+            path, home = out / f"{lab.name}.invite", out / "homes" / lab.name
+            invite = server.invite(lab.name, path, days=1)
+            if kbits:
+                relay = stack.enter_context(poor_link(invite.port, bits_per_s=1000 * kbits, delay_s=_DELAY_S))
+                files.save(path, invite.model_copy(update={"port": relay.port}), secret=True)
+                relays[lab.name] = relay
+            commands.append([*_FEDLEAF, "client", "join", path, "--photos", lab, "--home", home, "--no-alone"])
+        return _watch(commands, server.runs / "001", cut_off), relays
 
 
 def main(
@@ -83,7 +92,9 @@ def main(
     out: Path,
     rounds: Annotated[int, typer.Option(min=2)] = 8,
     recipe: str = "default",
-    poor: Annotated[bool, typer.Option("--poor-link", help="2 Mbit/s, 100 ms each way, 1% loss. Needs root.")] = False,
+    kbits: Annotated[
+        float | None, typer.Option(min=1, help="Each lab's rate each way. The first is cut off for five minutes.")
+    ] = None,
 ) -> None:
     if out.exists():
         raise typer.BadParameter(f"{out} exists, and a resumed run's time would mislead. Give a new folder.")
@@ -93,10 +104,7 @@ def main(
     )
     run = out / "simulated"
     simulated = _watch([[*_FEDLEAF, "simulate", *labs, "--out", run, "--no-alone", *options]], run / "server")
-    with ExitStack() as stack:
-        link = poor_link.poor_network([lab.name for lab in labs], delay_s=0.1, loss=0.01, bits_per_s=2e6)
-        network = stack.enter_context(link) if poor else None
-        deployed = _deploy(labs, out, options, network)
+    deployed, relays = _deploy(labs, out, options, kbits)
     history = checkpoint.read_history(out / "server" / "runs" / "001")
     weights, traffic = sum(pin.length for pin in history.pins.values()), history.traffic[labs[0].name]
     models = [(run / "labs" / lab.name / "model.onnx", out / "homes" / lab.name / "model.onnx") for lab in labs]
@@ -112,9 +120,7 @@ def main(
         "bytes_per_weight": [
             round(n / weights, 3) for n in (traffic.upload_bytes_per_round, traffic.download_bytes_per_round)
         ],
-        "packet_bytes": {
-            lab: [way.carried for way in ways] for lab, ways in (network.links if network else {}).items()
-        },
+        "packet_bytes": {lab: [relay.up.carried, relay.down.carried] for lab, relay in relays.items()},
     }
     print(json.dumps(figures))
 

@@ -1,97 +1,102 @@
-"""Network namespaces joined by emulated poor links. Needs Linux, root and iproute2.
-
-Packets pass through this process between TUN devices, since not every kernel has netem.
-"""
+"""A poor link on loopback: a TCP relay that is slow, late, and can be cut. It needs no privileges."""
 
 import asyncio
-import fcntl
-import os
-import random
-import struct
-import subprocess
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 
-SERVER_ADDRESS = "10.213.0.1"
-_TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
-_QUEUE_S = 0.25
+LOOPBACK = "127.0.0.1"
+_SEGMENT_BYTES = 1448
+_HEADER_BYTES = 52
+_QUEUE_S = 0.5
+"""How much the link buffers. It also keeps the rate true when this process is scheduled late."""
 
 
 @dataclass
 class Direction:
-    """One way of one link. `carried` counts the bytes of every packet offered, headers and repeats included."""
+    """One way of the link, which all connections share. `carried` counts TCP's and IP's headers too."""
 
-    delay_s: float
-    loss: float
     bits_per_s: float
-    chance: random.Random
-    cut: bool = False
     carried: int = 0
     _free_at: float = 0
 
-    def forward(self, loop: asyncio.AbstractEventLoop, source: int, target: int) -> None:
-        packet, now = os.read(source, 2**16), loop.time()
-        self.carried += len(packet)
-        if not (self.cut or self.chance.random() < self.loss or self._free_at > now + _QUEUE_S):
-            self._free_at = max(self._free_at, now) + 8 * len(packet) / self.bits_per_s
-            loop.call_at(self._free_at + self.delay_s, _deliver, target, packet)
+    def book(self, length: int, now: float) -> float:
+        """Queue one segment, and return the time at which it has been sent."""
+        self.carried += length + _HEADER_BYTES
+        self._free_at = max(self._free_at, now) + 8 * (length + _HEADER_BYTES) / self.bits_per_s
+        return self._free_at
 
 
-@dataclass
-class Network:
-    """`links` holds each lab's way up and way down."""
+class Relay:
+    """Callers dial `port`. A connection that meets a cut stays silent for good, as when a router has forgotten it."""
 
-    prefix: str = f"fedleaf{os.getpid()}"
-    links: dict[str, tuple[Direction, Direction]] = field(default_factory=dict)
+    def __init__(self, target_port: int, bits_per_s: float, delay_s: float) -> None:
+        self.up, self.down = Direction(bits_per_s), Direction(bits_per_s)
+        self.port = 0
+        self._target_port, self._delay_s = target_port, delay_s
+        self._is_cut = False
+        self._cuts = 0
 
-    def inside(self, host: str) -> list[str]:
-        """What goes before a command to run it on a lab, or on "server"."""
-        return ["ip", "netns", "exec", f"{self.prefix}-{host}"]
+    def cut(self) -> None:
+        if not self._is_cut:
+            self._is_cut = True
+            self._cuts += 1
+
+    def mend(self) -> None:
+        self._is_cut = False
+
+    async def serve(self, listening: threading.Event, stop: threading.Event) -> None:
+        server = await asyncio.start_server(self._connect, LOOPBACK, 0)
+        self.port = server.sockets[0].getsockname()[1]
+        listening.set()
+        while not stop.is_set():
+            await asyncio.sleep(0.05)
+        server.close()
+
+    async def _connect(self, from_lab: asyncio.StreamReader, to_lab: asyncio.StreamWriter) -> None:
+        era = None if self._is_cut else self._cuts
+        with closing(to_lab), suppress(OSError, asyncio.CancelledError):
+            if era is None:
+                await from_lab.read()
+                return
+            await asyncio.sleep(2 * self._delay_s)  # TCP's own handshake.
+            from_server, to_server = await asyncio.open_connection(LOOPBACK, self._target_port)
+            with closing(to_server):
+                await asyncio.gather(
+                    self._pump(from_lab, to_server, self.up, era), self._pump(from_server, to_lab, self.down, era)
+                )
+
+    async def _pump(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter, way: Direction, era: int) -> None:
+        """`era` is the number of cuts that came before the connection."""
+        loop = asyncio.get_running_loop()
+
+        def deliver(data: bytes) -> None:
+            if era == self._cuts and not sink.is_closing():
+                sink.write(data)
+
+        sent_at = 0.0
+        with suppress(OSError):
+            while data := await source.read(_SEGMENT_BYTES):
+                if era == self._cuts:
+                    sent_at = way.book(len(data), loop.time())
+                    loop.call_at(sent_at + self._delay_s, deliver, data)
+                    if (excess := sent_at - loop.time() - _QUEUE_S) > 0:
+                        await asyncio.sleep(excess)
+        await asyncio.sleep(max(sent_at - loop.time(), 0) + self._delay_s)
+        if era == self._cuts:
+            sink.close()
 
 
 @contextmanager
-def poor_network(labs: Sequence[str], *, delay_s: float, loss: float, bits_per_s: float) -> Iterator[Network]:
-    """Each lab has a link of its own to the server, and no other way out."""
-    network, loop = Network(), asyncio.new_event_loop()
-    with ExitStack() as stack:
-        for host in ("server", *labs):
-            _run("ip", "netns", "add", f"{network.prefix}-{host}")
-            stack.callback(_run, "ip", "netns", "delete", f"{network.prefix}-{host}")
-            _run(*network.inside(host), "ip", "link", "set", "lo", "up")
-        for index, lab in enumerate(labs):
-            address = f"10.213.1.{index + 1}"
-            near = stack.enter_context(_device(network, lab, f"l{index}", address, SERVER_ADDRESS))
-            far = stack.enter_context(_device(network, "server", f"s{index}", SERVER_ADDRESS, address))
-            up, down = (Direction(delay_s, loss, bits_per_s, random.Random(2 * index + way)) for way in (0, 1))
-            network.links[lab] = up, down
-            loop.add_reader(near, up.forward, loop, near, far)
-            loop.add_reader(far, down.forward, loop, far, near)
-        thread = threading.Thread(target=loop.run_forever, daemon=True)
-        thread.start()
-        stack.callback(thread.join)
-        stack.callback(loop.call_soon_threadsafe, loop.stop)
-        yield network
-
-
-@contextmanager
-def _device(network: Network, host: str, label: str, address: str, peer: str) -> Iterator[int]:
-    name, descriptor = f"fl{os.getpid()}{label}", os.open("/dev/net/tun", os.O_RDWR)
+def poor_link(target_port: int, *, bits_per_s: float, delay_s: float) -> Iterator[Relay]:
+    """A link to a port on loopback, with this rate and this delay each way."""
+    relay, listening, stop = Relay(target_port, bits_per_s, delay_s), threading.Event(), threading.Event()
+    thread = threading.Thread(target=asyncio.run, args=(relay.serve(listening, stop),), daemon=True)
+    thread.start()
+    listening.wait()
     try:
-        fcntl.ioctl(descriptor, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_WITHOUT_HEADER))
-        _run("ip", "link", "set", name, "netns", f"{network.prefix}-{host}")
-        _run(*network.inside(host), "ip", "address", "add", address, "peer", peer, "dev", name)
-        _run(*network.inside(host), "ip", "link", "set", name, "up")
-        yield descriptor
+        yield relay
     finally:
-        os.close(descriptor)
-
-
-def _deliver(target: int, packet: bytes) -> None:
-    with suppress(OSError):
-        os.write(target, packet)
-
-
-def _run(*command: str) -> None:
-    subprocess.run(command, check=True)
+        stop.set()
+        thread.join()

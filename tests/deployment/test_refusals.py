@@ -9,12 +9,14 @@ import httpx
 import pytest
 
 from fedleaf_client.deployment import connection
+from fedleaf_client.deployment.admission import Patience
 from fedleaf_client.deployment.connection import Connection
 from fedleaf_common import enrolment, files, identity
 from fedleaf_common.enrolment import Invite, Refusal, RefusedError
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.flower_internals import transport
 from fedleaf_common.flower_internals.node import Node
+from fedleaf_common.progress import Progress
 from fedleaf_server.deployment import certificates, gateway
 from processes import Site
 from support import CLASSES, cli, make_lab
@@ -36,7 +38,7 @@ def enrolled(site, lab):
 
 
 def online(lab):
-    return Node(lab.http, identity.public_pem(lab.key), lambda error: pytest.fail(str(error)))
+    return Node(lab.http, identity.public_pem(lab.key), Patience(lab, Progress(), 0), Progress())
 
 
 def refusal(action):
@@ -103,9 +105,8 @@ def test_a_wrong_certificate_is_refused_before_the_token_is_sent(site, tmp_path)
 @pytest.mark.parametrize("chunked", [False, True])
 def test_an_oversized_body_is_refused(site, chunked):
     lab = enrolled(site, f"heavy {chunked}")
-    for path, limit in (("push-object", gateway.MAX_UPLOAD_BYTES), ("push-messages", gateway.MAX_CALL_BYTES)):
-        body = iter([bytes(limit), b"x"]) if chunked else bytes(limit + 1)
-        assert refusal(lambda: lab.http.post(transport.FLEET_PATH + path, content=body)) == Refusal.TOO_LARGE  # noqa: B023
+    body = iter([bytes(gateway.MAX_CALL_BYTES), b"x"]) if chunked else bytes(gateway.MAX_CALL_BYTES + 1)
+    assert refusal(lambda: lab.http.post(transport.FLEET_PATH + "activate-node", content=body)) == Refusal.TOO_LARGE
 
 
 @pytest.mark.parametrize(
@@ -116,6 +117,7 @@ def test_an_oversized_body_is_refused(site, chunked):
         "/v1/runtime/acquire-task",
         "/v1/fleet/register-node",
         "/v1/fleet/get-fab",
+        "/v1/fleet/pull-object",
         "/v1/fleet/%2e%2e/control/list-nodes",
         "/docs",
         "/health",
@@ -164,7 +166,7 @@ def test_a_home_is_not_mixed_up_with_other_things(site):
 
 def test_a_lab_that_never_answers_is_given_up_at_the_deadline_and_a_restarted_one_is_asked_again(tmp_path):
     with Site(tmp_path).init() as site:
-        server = site.start("--labs", 2, "--deadline", 8).until("Waiting")
+        server = site.start("--labs", 2, "--deadline", 3).until("Waiting")
         slow, other = enrolled(site, "slow"), enrolled(site, "other")
         node, _ = online(slow), online(other)
         server.until(node.receive)

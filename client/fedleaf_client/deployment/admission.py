@@ -1,5 +1,6 @@
 """Getting in: reaching the server, enrolling if need be, and waiting out the times when it cannot be reached."""
 
+import math
 import time
 
 import httpx
@@ -14,6 +15,9 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 
 FAULTS = (httpx.HTTPError, RefusedError)
+_MAX_INTERVAL_S = 5
+_TELL_AFTER_S = 15
+"""Longer than the time between two heartbeats, each of which may show that the server is there."""
 
 
 class UnreachableError(FedleafError):
@@ -21,33 +25,38 @@ class UnreachableError(FedleafError):
 
 
 class Patience:
-    """Paces the tries while the server cannot be reached. `limit` is in seconds, and None for no limit."""
+    """Paces the tries while calls fail. `limit` is the silence in seconds that it bears, and None for no limit."""
 
     def __init__(self, connection: Connection, progress: Progress, limit: float | None) -> None:
         self.limit, self._connection, self._progress = limit, connection, progress
-        self._since: float | None = None
+        self._failing_since: float | None = None
+        self._tried_at = -math.inf
         self._told = False
 
     def pause(self, error: Exception) -> None:
         self._connection.require_curable(error)
-        self._since, address = self._since or time.monotonic(), self._connection.address
-        waited = time.monotonic() - self._since
-        if self.limit is not None and waited >= self.limit:
+        now, address = time.monotonic(), self._connection.address
+        self._failing_since = self._failing_since or now
+        silence = now - max(self._failing_since, self._connection.heard_at)
+        if self.limit is not None and silence >= self.limit:
             raise UnreachableError(
                 f"Cannot reach the server at {address}. Check the connection, and that the coordinator has run "
                 "`fedleaf server start`. Then run the same command again."
             ) from error
-        if waited > 3 and not self._told:
+        if silence > _TELL_AFTER_S and not self._told:
             self._told = True
             self._progress.note(
-                f"The server at {address} does not answer. Trying on; if that lasts, ask the coordinator to start it."
+                f"The server at {address} does not answer. Trying on; if that lasts, check this machine's connection, "
+                "and ask the coordinator whether the server runs."
             )
-        time.sleep(min(0.5 + waited / 10, 20))
+        interval = min(0.5 + (now - self._failing_since) / 10, _MAX_INTERVAL_S)
+        time.sleep(max(0, self._tried_at + interval - now))
+        self._tried_at = time.monotonic()
 
     def reset(self) -> None:
         if self._told:
             self._progress.note("The server answers again.")
-        self._since, self._told = None, False
+        self._failing_since, self._told = None, False
 
 
 def admit(connection: Connection, invite: Invite, home: Home, patience: Patience, log: SentLog) -> Standing:

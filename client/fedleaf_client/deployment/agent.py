@@ -16,11 +16,12 @@ from fedleaf_common import identity
 from fedleaf_common.enrolment import Briefing
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.flower_internals.node import Node
+from fedleaf_common.flower_internals.pieces import ABSENCE_S
 from fedleaf_common.messages import Failure, Finish
+from fedleaf_common.progress import Progress
 
 _HEARTBEAT_S = 10
 _MAX_POLL_S = 3
-_PARTING_S = 120
 _PASSING = {Failure.DIVERGED, Failure.MALFORMED, Failure.MASKING, Failure.OTHER_BACKBONE, Failure.REPEATED}
 """After these, a later request may still succeed. Any other failure needs a person."""
 
@@ -35,11 +36,12 @@ class Agent:
         briefing: Briefing,
         app: ClientApp,
         log: SentLog,
+        progress: Progress,
         concluded: Callable[[], bool],
     ) -> None:
         self._connection, self._patience, self._briefing = connection, patience, briefing
         self._app, self._log, self._concluded = app, log, concluded
-        self._reported = False
+        self._progress, self._reported = progress, False
 
     def run(self) -> None:
         """Answer until the lab's part is over, connecting again as often as it takes."""
@@ -59,19 +61,20 @@ class Agent:
         idle_since = time.monotonic()
         while not (self._reported and self._finished()):
             request = node.receive()
-            self._patience.reset()
             if request is None:
                 time.sleep(min(0.02 + (time.monotonic() - idle_since) / 15, _MAX_POLL_S))
                 continue
             reply, last = self._answer(request), request.metadata.message_type == Finish.message_type
             self._log.reply(reply)
             self._set_patience()
-            node.send(request, reply)
+            delivered = node.send(request, reply)
+            if not delivered:
+                self._progress.note("The server went on without this lab's answer. Waiting for its next request.")
             if reply.has_error() and (last or reply.error.code not in _PASSING):
                 time.sleep(_MAX_POLL_S)  # The link drops the unread reply of a node that has left.
                 cause = Failure(reply.error.code).explanation
                 raise FedleafError(f"This lab stopped, because {cause}. Deal with the line above, then run again.")
-            self._reported, idle_since = last, time.monotonic()
+            self._reported, idle_since = last and delivered, time.monotonic()
             self._set_patience()
 
     def _answer(self, request: Message) -> Message:
@@ -80,7 +83,7 @@ class Agent:
         return self._app(request, Context(request.metadata.run_id, request.metadata.dst_node_id, {}, RecordDict(), {}))
 
     def _set_patience(self) -> None:
-        self._patience.limit = 0 if self._reported else _PARTING_S if self._concluded() else None
+        self._patience.limit = 0 if self._reported else ABSENCE_S if self._concluded() else None
 
     def _finished(self) -> bool:
         standing = self._connection.standing()
@@ -90,7 +93,7 @@ class Agent:
 
     @contextmanager
     def _online(self) -> Iterator[Node]:
-        node = Node(self._connection.http, identity.public_pem(self._connection.key), self._patience.pause)
+        node = Node(self._connection.http, identity.public_pem(self._connection.key), self._patience, self._progress)
         stop = threading.Event()
 
         def beat() -> None:
@@ -107,7 +110,6 @@ class Agent:
             raise
         finally:
             stop.set()
-            node.closed = True
             if not broken:
                 with suppress(*FAULTS):
                     node.leave()

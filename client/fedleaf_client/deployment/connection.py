@@ -1,5 +1,6 @@
 """The lab's one connection: outward, to the invite's address, trusting the invite's certificate alone."""
 
+import math
 import ssl
 import time
 from datetime import UTC, datetime
@@ -18,6 +19,8 @@ from fedleaf_common.flower_internals import transport
 
 R = TypeVar("R", bound=Record)
 
+_SILENCE_S = 30
+_CONNECT_S = 10
 _NOT_YET_VALID, _EXPIRED = 9, 10
 _NEW_INVITE = "Ask the coordinator for a new invite."
 _UPGRADE = "Install the same fedleaf release as the server."
@@ -34,7 +37,10 @@ _REFUSALS = {
 
 
 class Connection:
-    """Calls raise httpx.HTTPError or RefusedError. `require_curable` tells those that may pass from the rest."""
+    """Calls raise httpx.HTTPError or RefusedError. `require_curable` tells those that may pass from the rest.
+
+    `heard_at` is the monotonic time of the server's last answer to any thread.
+    """
 
     def __init__(self, invite: Invite, key: identity.PrivateKey) -> None:
         try:
@@ -42,15 +48,16 @@ class Connection:
         except (ssl.SSLError, ValueError, TypeError) as error:
             raise FedleafError(f"The certificate in the invite is damaged. {_NEW_INVITE}") from error
         self.address, self.key, self._token, self._clock_error = invite.address, key, invite.token, 0.0
+        self.heard_at = -math.inf
         try:
             self.http = httpx.Client(
                 base_url=f"https://{invite.address}",
                 verify=trust,
                 auth=self._prove,
                 headers={enrolment.PROTOCOL_HEADER: str(enrolment.PROTOCOL), "user-agent": "fedleaf"},
-                timeout=httpx.Timeout(60, connect=15),
+                timeout=httpx.Timeout(_SILENCE_S, connect=_CONNECT_S),
                 limits=httpx.Limits(keepalive_expiry=30),
-                event_hooks={"response": [_raise_refusal]},
+                event_hooks={"response": [self._hear, _raise_refusal]},
             )
         except (httpx.InvalidURL, ImportError, ValueError) as error:
             raise FedleafError(
@@ -100,6 +107,9 @@ class Connection:
                 f"The certificate at {self.address} is not the one that the invite pins ({cause.verify_message}). "
                 f"Nothing was sent. {_NEW_INVITE}"
             ) from error
+
+    def _hear(self, response: httpx.Response) -> None:
+        self.heard_at = time.monotonic()
 
     def _prove(self, request: httpx.Request) -> httpx.Request:
         request.headers.update(transport.prove(self.key, time.time() - self._clock_error))

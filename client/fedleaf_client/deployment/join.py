@@ -99,7 +99,7 @@ def _take_part(
         _introduce(standing, connection, progress)
         collection = _check_names(collection, connection, patience, progress)
         app = participation.prepare(home, current, standing, collection, settings, progress)
-        Agent(connection, patience, standing.briefing, app, log, lambda: current.concluded).run()
+        Agent(connection, patience, standing.briefing, app, log, progress, lambda: current.concluded).run()
     if not current.concluded:
         raise FedleafError(
             f"The server counts this lab as finished, but {current.folder} holds no result. "

@@ -5,7 +5,7 @@ The link runs without a SuperExec, so it can execute nothing. This process claim
 
 import hashlib
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -78,13 +78,28 @@ class Link:
         with self._lock:
             request = fleet_pb2.DeactivateNodeRequest(node_id=self._register(key))
         with suppress(httpx.HTTPStatusError):
-            path = f"{transport.FLEET_PATH}deactivate-node"
-            transport.call(self._http, path, request, fleet_pb2.DeactivateNodeResponse, proof)
+            self.fleet("deactivate-node", request, fleet_pb2.DeactivateNodeResponse, proof)
+
+    def node_with(self, key: str) -> int | None:
+        with self._lock:
+            return self._node_ids.get(key)
+
+    def admitted(self) -> set[int]:
+        with self._lock:
+            return set(self._node_ids.values())
 
     def online(self) -> dict[int, str]:
         """When each node that is online last came online."""
         nodes = self.runtime("get-nodes", runtime_pb2.GetNodesRequest(), runtime_pb2.GetNodesResponse).nodes
         return {node.node_id: node.last_activated_at for node in nodes}
+
+    def fleet(self, name: str, request: Any, kind: type[Proto], proof: Mapping[str, str]) -> Proto:
+        """Call on behalf of the node whose `proof` this is."""
+        return transport.call(self._http, transport.FLEET_PATH + name, request, kind, proof)
+
+    def forward(self, path: str, body: bytes, proof: dict[str, str]) -> httpx.Response:
+        """Pass on a node's own Fleet call."""
+        return self._http.post(path, content=body, headers=transport.PROTOBUF_HEADERS | proof)
 
     def runtime(self, name: str, request: Any, kind: type[Proto]) -> Proto:
         return transport.call(self._http, f"/v1/runtime/{name}", request, kind, {TASK_TOKEN_HEADER: self._token})

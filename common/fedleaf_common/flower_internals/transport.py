@@ -22,17 +22,11 @@ from fedleaf_common.flower_internals import set_message_id
 Proto = TypeVar("Proto")
 
 FLEET_PATH = "/v1/fleet/"
-FLEET_CALLS = (
-    "activate-node",
-    "deactivate-node",
-    "send-node-heartbeat",
-    "pull-messages",
-    "push-messages",
-    "pull-object",
-    "push-object",
-)
-"""All that a lab needs. Not among them: fetching the app bundle, and registering a node."""
-ACTIVATE_CALL, UPLOAD_CALL = "activate-node", "push-object"
+ACTIVATE_CALL = "activate-node"
+FLEET_CALLS = (ACTIVATE_CALL, "deactivate-node", "send-node-heartbeat")
+"""The calls that a lab makes itself. The depot makes those that move its messages."""
+HEARTBEAT_S = 45
+"""The link takes a node for gone after twice this, which outlasts a break of a minute."""
 PROOF_HEADERS = (FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER, TIMESTAMP_HEADER)
 PROTOBUF_HEADERS = {"content-type": PROTOBUF_MEDIA_TYPE, "accept": PROTOBUF_MEDIA_TYPE}
 

@@ -1,4 +1,4 @@
-"""The server's one public port. It enrols labs, and passes their Fleet calls, and nothing else, to the SuperLink."""
+"""The server's one public port. It enrols labs, and passes their messages, and nothing else, to the SuperLink."""
 
 import asyncio
 import errno
@@ -6,7 +6,7 @@ import ipaddress
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -20,17 +20,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from fedleaf_common import CHUNK_BYTES, enrolment, identity
+from fedleaf_common import enrolment, identity
 from fedleaf_common.enrolment import Application, Hello, Refusal, RefusedError, Standing
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.flower_internals import transport
+from fedleaf_common.flower_internals import pieces, transport
+from fedleaf_common.flower_internals.pieces import BundleError
 from fedleaf_common.progress import Progress
 from fedleaf_server.deployment.folder import ServerFolder
-from fedleaf_server.deployment.superlink import LIMITS, Running
+from fedleaf_server.deployment.superlink import Running
 
-MAX_UPLOAD_BYTES = 2 * CHUNK_BYTES
-MAX_CALL_BYTES = 2**18
-_MAX_APPLICATION_BYTES = 2**12
+MAX_CALL_BYTES = 2**12
 _BODY_S = 900
 _STATUS = {Refusal.TOO_LARGE: 413, Refusal.NOT_READY: 503}
 
@@ -40,7 +39,7 @@ class Gateway:
 
     def __init__(self, folder: ServerFolder, standing: Callable[[str], Standing], progress: Progress) -> None:
         self._folder, self._roster, self._standing, self._progress = folder, folder.roster, standing, progress
-        self._upstream: tuple[Running, httpx.AsyncClient] | None = None
+        self._running: Running | None = None
         fleet = (Route(transport.FLEET_PATH + name, self._forward, methods=["POST"]) for name in transport.FLEET_CALLS)
         self.app = Starlette(
             routes=[
@@ -48,27 +47,25 @@ class Gateway:
                 Route(enrolment.ENROL_PATH, self._enrol, methods=["POST"]),
                 Route(enrolment.STANDING_PATH, self._tell_standing, methods=["POST"]),
                 Route(enrolment.CLASSES_PATH, self._tell_classes, methods=["POST"]),
+                Route(pieces.REQUEST_PATH, self._hand_out, methods=["POST"]),
+                Route(pieces.REPLY_PATH, self._take_in, methods=["POST"]),
                 *fleet,
             ],
             exception_handlers=dict.fromkeys(
-                (RefusedError, httpx.HTTPError, ValidationError, ClientDisconnect, TimeoutError), _refuse
+                (RefusedError, httpx.HTTPError, ValidationError, BundleError, ClientDisconnect, TimeoutError), _refuse
             ),
         )
 
     def connect(self, running: Running | None) -> None:
-        self._upstream = None
-        if running:
-            url, trust = running.url, running.trust
-            http = httpx.AsyncClient(base_url=url, verify=trust, trust_env=False, timeout=60, limits=LIMITS)
-            self._upstream = running, http
+        self._running = running
 
     async def _hello(self, request: Request) -> Response:
         hello = Hello(protocol=enrolment.PROTOCOL, version=version("fedleaf"), time=time.time())
         return JSONResponse(hello.model_dump())
 
     async def _enrol(self, request: Request) -> Response:
-        key = _caller(request, _MAX_APPLICATION_BYTES)
-        token = Application.model_validate_json(await _body(request, _MAX_APPLICATION_BYTES)).token
+        key = _caller(request, MAX_CALL_BYTES)
+        token = Application.model_validate_json(await _body(request)).token
 
         def enrol() -> str:
             with self._roster.edit() as roster:
@@ -86,21 +83,44 @@ class Gateway:
         return Response(self._folder.class_list.model_dump_json(), media_type="application/json")
 
     async def _forward(self, request: Request) -> Response:
-        name = request.url.path.removeprefix(transport.FLEET_PATH)
-        limit = MAX_UPLOAD_BYTES if name == transport.UPLOAD_CALL else MAX_CALL_BYTES
-        key = _caller(request, limit)
-        self._roster.read().lab_with(key)
-        body, proof = (
-            await _body(request, limit),
-            {header: request.headers[header] for header in transport.PROOF_HEADERS},
-        )
-        if self._upstream is None:
-            raise RefusedError(Refusal.NOT_READY)
-        running, http = self._upstream
-        if name == transport.ACTIVATE_CALL:
+        key, running = self._member(request, MAX_CALL_BYTES)
+        body, proof = await _body(request), _proof(request)
+        if request.url.path == transport.FLEET_PATH + transport.ACTIVATE_CALL:
             await run_in_threadpool(running.link.prepare, key, proof)
-        answer = await http.post(request.url.path, content=body, headers=transport.PROTOBUF_HEADERS | proof)
+        answer = await run_in_threadpool(running.link.forward, request.url.path, body, proof)
         return Response(answer.content if answer.is_success else b"", answer.status_code)
+
+    async def _hand_out(self, request: Request) -> Response:
+        key, running = self._member(request, 0)
+        wish = pieces.Download.model_validate(dict(request.query_params))
+        piece = await run_in_threadpool(running.depot.hand_out, key, _proof(request), wish)
+        if piece is None:
+            return Response(status_code=httpx.codes.NO_CONTENT)
+        place, content = piece
+        return Response(content, headers={pieces.PLACE_HEADER: place.model_dump_json()})
+
+    async def _take_in(self, request: Request) -> Response:
+        """What arrives of a piece is kept, even if the rest never does."""
+        key, running = self._member(request, pieces.MAX_PIECE_BYTES)
+        piece = pieces.Upload.model_validate(dict(request.query_params))
+        reply, offset = await run_in_threadpool(running.depot.expect, key, piece), piece.offset
+        async for chunk in _chunks(request, pieces.MAX_PIECE_BYTES):
+            if reply:
+                reply.write(offset, chunk)
+            offset += len(chunk)
+        received = await run_in_threadpool(running.depot.take_in, key, _proof(request), piece)
+        if received is None:
+            return Response(status_code=httpx.codes.GONE)
+        place = pieces.Place(message_id=piece.message_id, size=piece.size, offset=received)
+        return Response(headers={pieces.PLACE_HEADER: place.model_dump_json()})
+
+    def _member(self, request: Request, limit: int) -> tuple[str, Running]:
+        """The key of the enrolled lab that calls, and the link that it calls for."""
+        key, running = _caller(request, limit), self._running
+        self._roster.read().lab_with(key)
+        if running is None:
+            raise RefusedError(Refusal.NOT_READY)
+        return key, running
 
 
 def bind(host: str, port: int, listen: str | None) -> socket.socket:
@@ -161,14 +181,24 @@ def _caller(request: Request, limit: int) -> str:
     return proof.key
 
 
-async def _body(request: Request, limit: int) -> bytes:
-    body = bytearray()
-    async with asyncio.timeout(_BODY_S):
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise RefusedError(Refusal.TOO_LARGE)
-    return bytes(body)
+def _proof(request: Request) -> dict[str, str]:
+    return {header: request.headers[header] for header in transport.PROOF_HEADERS}
+
+
+async def _body(request: Request) -> bytes:
+    return b"".join([chunk async for chunk in _chunks(request, MAX_CALL_BYTES)])
+
+
+async def _chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
+    stream, give_up = request.stream(), asyncio.get_running_loop().time() + _BODY_S
+    while True:
+        async with asyncio.timeout_at(give_up):
+            chunk = await anext(stream, b"")
+        if not chunk:
+            return
+        if (limit := limit - len(chunk)) < 0:
+            raise RefusedError(Refusal.TOO_LARGE)
+        yield chunk
 
 
 def _refuse(request: Request, error: Exception) -> Response:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 from fedleaf_common import files
 from fedleaf_common.flower_internals.link import Link
+from fedleaf_common.flower_internals.pieces import ABSENCE_S
 from fedleaf_common.progress import Progress
 from fedleaf_common.secure_sum.terms import MIN_LABS
 from fedleaf_server.attendance import Rules
 from fedleaf_server.deployment.folder import ServerFolder
 
 STALE_S = 15
-_GRACE_S = 120
 _MAX_PAUSE_S = 300
 
 
@@ -80,7 +80,7 @@ class Roll:
 
     def _missed(self, labs: set[str], patience: float | None = None) -> list[str]:
         """The absent members that were seen, or the server started, within `patience` seconds."""
-        since = time.monotonic() - (patience or min(_GRACE_S, self.deadline))
+        since = time.monotonic() - (patience or min(ABSENCE_S, self.deadline))
         absent = sorted(labs & self.members().keys() - self.present().keys())
         return [lab for lab in absent if self._seen.get(lab, self._started) > since]
 

@@ -40,8 +40,7 @@ def start(folder: ServerFolder, wishes: Wishes, listen: str | None, progress: Pr
             if folder.certificates.expires < datetime.now(UTC) + _RENEW_WITHIN:
                 folder.renew()
                 progress.note("The server's certificate was about to expire, and is renewed.")
-            done = len(run.history.rounds)
-            progress.note(f"Serving run {run.number} at {site.address}{f', resuming after round {done}' * bool(done)}")
+            progress.note(f"Serving run {run.number} at {site.address}, {_starting_point(run)}")
             door = gateway.Gateway(folder, lambda lab: _standing(folder, run, lab), progress)
             with gateway.serving(door, listener, folder.certificates.server):
                 _supervise(folder, run, door, progress)
@@ -53,6 +52,12 @@ def start(folder: ServerFolder, wishes: Wishes, listen: str | None, progress: Pr
     return results
 
 
+def _starting_point(run: Run) -> str:
+    if done := len(run.history.rounds):
+        return f"resuming after round {done}"
+    return "from the last complete run's backbones" if run.manifest.briefing.continued else "from pretrained backbones"
+
+
 def _supervise(folder: ServerFolder, run: Run, door: gateway.Gateway, progress: Progress) -> None:
     """If the link fails, start another and go on from the checkpoint."""
     log, failures = folder.path / "superlink.log", 0
@@ -60,7 +65,8 @@ def _supervise(folder: ServerFolder, run: Run, door: gateway.Gateway, progress: 
         started = time.monotonic()
         try:
             with superlink(folder.link, log) as running:
-                roll, grid = Roll(folder, running.link, run.manifest.rules, progress), LinkGrid(running.link)
+                roll = Roll(folder, running.link, run.manifest.rules, progress)
+                grid = LinkGrid(running.link, running.depot)
                 with _watching(roll):
                     door.connect(running)
                     server_app(Job(run.folder, run.plan, roll, masked=True, progress=progress))(

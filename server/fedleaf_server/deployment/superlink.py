@@ -16,20 +16,20 @@ from pathlib import Path
 import httpx
 
 from fedleaf_common import files
+from fedleaf_common.flower_internals.depot import Depot
 from fedleaf_common.flower_internals.link import Link
 from fedleaf_server.deployment.certificates import Certificates
 
 _LOOPBACK = "127.0.0.1"
 _START_S = 120
-LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
+_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
 """The link closes a connection after five idle seconds, and must never do so under a request."""
 
 
 @dataclass(frozen=True)
 class Running:
     link: Link
-    url: str
-    trust: ssl.SSLContext
+    depot: Depot
 
 
 @contextmanager
@@ -59,12 +59,13 @@ def superlink(folder: Path, log: Path) -> Iterator[Running]:
         subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, start_new_session=True
         ) as process,
-        httpx.Client(base_url=url, verify=trust, trust_env=False, timeout=60, limits=LIMITS) as http,
+        httpx.Client(base_url=url, verify=trust, trust_env=False, timeout=60, limits=_LIMITS) as http,
     ):
         try:
             files.write_atomically(folder / "pid", str(process.pid).encode())
             _await(http, process)
-            yield Running(Link(http, secret), url, trust)
+            link = Link(http, secret)
+            yield Running(link, Depot(link))
         finally:
             process.kill()
             shutil.rmtree(folder, ignore_errors=True)
