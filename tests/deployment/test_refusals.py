@@ -4,6 +4,7 @@ import shutil
 import ssl
 import time
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -131,7 +132,9 @@ def test_nothing_but_what_labs_need_is_at_the_public_port(site, path):
 @pytest.mark.parametrize("error_s", [-3600, 3600, 90])
 def test_a_wrong_clock_is_named_and_a_slightly_wrong_one_allowed_for(site, monkeypatch, error_s):
     lab = enrolled(site, f"clock {error_s}")
-    monkeypatch.setattr(connection, "time", type("Clock", (), {"time": lambda: time.time() + error_s}))
+    monkeypatch.setattr(
+        connection, "time", SimpleNamespace(time=lambda: time.time() + error_s, monotonic=time.monotonic)
+    )
     assert refusal(lab.standing) == Refusal.CLOCK
     if abs(error_s) > enrolment.MAX_CLOCK_ERROR_S:
         with pytest.raises(FedleafError, match=f"clock is 60 minutes {'ahead' if error_s > 0 else 'behind'}"):

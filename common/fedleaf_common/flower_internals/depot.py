@@ -23,7 +23,7 @@ class _Request:
 
     @property
     def message_id(self) -> str:
-        return self.announcement.message_object_trees[0].object_id
+        return str(self.announcement.message_object_trees[0].object_id)
 
 
 @dataclass

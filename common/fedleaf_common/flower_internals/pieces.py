@@ -9,7 +9,6 @@ from typing import Annotated, NamedTuple, TypeVar
 
 from flwr.proto import recorddict_pb2
 from flwr.supercore.inflatable.inflatable_object import get_object_id
-from google.protobuf.message import DecodeError
 from pydantic import BaseModel, Field
 
 Proto = TypeVar("Proto")
@@ -76,6 +75,6 @@ def unframe(content: bytes) -> Bundle:
 def _parse(kind: type[Proto], content: bytes) -> Proto:
     try:
         parsed: Proto = kind.FromString(content)  # type: ignore[attr-defined]
-    except DecodeError as error:
+    except Exception as error:  # Protobuf is Flower's dependency, so its DecodeError is not named here.
         raise BundleError from error
     return parsed
