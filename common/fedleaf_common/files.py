@@ -51,7 +51,7 @@ class Stored(Record):
 
 
 class Checksummed(Stored):
-    """A stored record in which a changed digit would go unnoticed, so that `save` adds a checksum to its JSON."""
+    """A stored record in which a changed digit would go unnoticed, so that its JSON carries a checksum."""
 
 
 S = TypeVar("S", bound=Stored)
@@ -121,12 +121,17 @@ def parse(kind: type[S], text: str | bytes, source: Path, remedy: str | None = N
         raise _damaged(source, remedy) from error
 
 
-def save(path: Path, record: Stored, *, secret: bool = False) -> None:
+def to_json(record: Stored) -> str:
+    """The text that `parse` reads."""
     text = record.model_dump_json(indent=1)
-    if isinstance(record, Checksummed):
-        data = json.loads(text)
-        text = json.dumps(data | {_CHECKSUM: _checksum_of_json(data)}, indent=1, ensure_ascii=False)
-    write_atomically(path, text.encode(), secret=secret)
+    if not isinstance(record, Checksummed):
+        return text
+    data = json.loads(text)
+    return json.dumps(data | {_CHECKSUM: _checksum_of_json(data)}, indent=1, ensure_ascii=False)
+
+
+def save(path: Path, record: Stored, *, secret: bool = False) -> None:
+    write_atomically(path, to_json(record).encode(), secret=secret)
 
 
 def load(kind: type[S], path: Path) -> S:
