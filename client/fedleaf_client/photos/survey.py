@@ -18,7 +18,7 @@ from fedleaf_common import files
 FINDING = np.dtype([("stamp", "S32"), ("digest", "S64"), ("fault", "S100"), ("look", looks.LOOK)])
 """`fault` is why a file cannot be used, if it cannot. `stamp` is empty until the file has been read."""
 
-_VERSION = 1
+_VERSION = 2
 _MAX_REMEMBERED_BYTES = 10**9
 _THREADS = 4
 _CHUNK = 16
@@ -63,13 +63,14 @@ def _stamp(path: Path) -> bytes:
 
 def _read(path: Path, stamp: bytes, finding: np.void) -> None:
     try:
-        finding["look"] = looks.look_of(decode(path, looks.SIDE))
+        # As stored: a run's split follows from the looks, and must not move with the colour library.
+        finding["look"] = looks.look_of(decode(path, looks.SIDE, to_srgb=False))
         with path.open("rb") as file:
             finding["digest"] = hashlib.file_digest(file, "sha256").hexdigest()
     except UnreadablePhotoError as error:
         finding["fault"] = error.reason.encode()
-        if getattr(error.__cause__, "errno", None) or isinstance(error.__cause__, MemoryError):
-            return  # The fault is the machine's, and may pass.
+        if error.__cause__:
+            return  # The fault may be the machine's, and pass.
     finding["stamp"] = stamp
 
 
