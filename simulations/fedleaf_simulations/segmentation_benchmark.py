@@ -21,18 +21,28 @@ from fedleaf_common.stages import METHODS, Method
 
 
 def measure(folder: Path, method: Method, *, tuning_half: bool) -> dict[str, float]:
-    """Mean IoU and Dice per photo. Lesions are scored on the photos that have some, and speed at a side of 256."""
-    leaves, lesions, found, seconds = [], [], [], 0.0
+    """Mean IoU and Dice per photo. Lesions are scored on the photos that have some, and speed at a side of 256.
+
+    `measured` is the share of photos that get an affected share. Its errors count only where lesions are marked.
+    """
+    leaves, lesions, found, measured, errors = [], [], [], [], []
+    seconds = 0.0
     for path in sorted((folder / "images").iterdir())[not tuning_half :: 2]:
         picture, truth = Image.open(path).convert("RGB"), np.asarray(Image.open(folder / "masks" / f"{path.stem}.png"))
         result = segment(np.asarray(picture), method)
         found.append(result.found)
+        measured.append(result.affected is not None)
+        if result.affected is not None and (truth == LESION).any():
+            errors.append(abs(result.affected - float((truth == LESION).sum() / (truth != BACKGROUND).sum())))
         leaves.append(overlap(result.labels != BACKGROUND, truth != BACKGROUND))
         lesions += [overlap(result.labels == LESION, truth == LESION)] if (truth == LESION).any() else []
         square, started = np.asarray(picture.resize((256, 256))), time.perf_counter()
         segment(square, method)
         seconds += time.perf_counter() - started
     figures = {"photos": len(found), "found": fmean(found), "photos_per_s": len(found) / seconds}
+    figures["measured"] = fmean(measured)
+    if errors:
+        figures |= {"mean_share_error": fmean(errors), "worst_share_error": max(errors)}
     for part, scores in (("leaf", leaves), ("lesion", lesions)):
         figures |= dict(zip((f"{part}_iou", f"{part}_dice"), map(fmean, zip(*scores, strict=True)), strict=False))
     return {name: round(value, 3) for name, value in figures.items()}

@@ -29,11 +29,14 @@ def test_segment_writes_upright_masks_for_photos_of_one_name_and_names_a_broken_
     exif[0x0112] = 6
     Image.new("RGB", (900, 600), "green").save(lab / "=turned.jpg", exif=exif)
     (lab / "broken.jpg").write_bytes(b"x")
+    out.mkdir()
+    (out / "areas.csv").write_text("photo,mask,leaf_found,affected_share\n", encoding="utf-8-sig")  # From 0.2.0.
     result = cli("segment", lab, "--out", out)
     assert (result.returncode, "broken.jpg" in result.stderr) == (1, True)
     rows = {row["mask"]: row for row in csv.DictReader((out / "areas.csv").open(encoding="utf-8-sig"))}
     assert rows.keys() == {"'=turned.png", "generated-01.png", "generated-01-2.png"}
     assert (rows["'=turned.png"]["leaf_found"], rows["'=turned.png"]["affected_share"]) == ("false", "")
+    assert rows["'=turned.png"]["doubt"] == "no_leaf"
     mask = Image.open(out / "=turned.png")
     assert (mask.mode, mask.size, set(np.asarray(mask).flat)) == ("P", (600, 900), {1})
     assert len(list((out / "overlays").iterdir())) == 3

@@ -182,7 +182,7 @@ def test_floats_keep_their_brightness_whatever_one_pixel_holds(tmp_path, white, 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG"])
 def test_a_huge_photo_is_scaled_down_strip_by_strip_and_keeps_its_size_on_record(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("fedleaf_client.photos.decode._MAX_KEPT_PIXELS", 2000)
+    monkeypatch.setattr("fedleaf_client.photos.decode._MAX_KEPT_PIXELS", 4000)
     monkeypatch.setattr("fedleaf_client.photos.depth._STRIP_PIXELS", 500)
     tags = Image.Exif()
     tags[0x0112] = 6

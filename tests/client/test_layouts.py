@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from fedleaf_client.photos import folders
 from fedleaf_client.photos.collection import read_collection
 from fedleaf_client.photos.layout import read_layout
 from fedleaf_common.errors import FedleafError
@@ -127,6 +128,17 @@ def test_links_loops_and_odd_files(tmp_path):
     put(lab / "a" / os.fsdecode(b"latin-\xe9.jpg"))
     assert counts(lab) == {"train/a": 3, "train/b": 2}
     assert [entry.path.name for entry in read(lab).skipped] == ["gone.jpg", "self.jpg"]
+
+
+@pytest.mark.parametrize(("top", "step"), [("rust", "d"), ("train", "train")])
+def test_a_tree_past_the_depth_limit_is_refused(tmp_path, top, step):
+    fill(tmp_path, {top: 1})
+    at_the_limit = put(tmp_path.joinpath(top, *[step] * (folders.MAX_DEPTH - 1), "deep.png"))
+    assert at_the_limit in folders.expand([tmp_path])
+    (at_the_limit.parent / step / step).mkdir(parents=True)
+    assert "more than 100 deep" in refusal(tmp_path)
+    with pytest.raises(FedleafError, match="more than 100 deep"):
+        folders.expand([tmp_path])
 
 
 @pytest.fixture

@@ -22,12 +22,12 @@ def image():
     return filters.to_floats(np.asarray(draw_leaf(SHAPE, SYMPTOMS["black_spot"], np.random.default_rng(0))))
 
 
-def painted():
+def painted(ground=(205, 205, 210)):
     """A green ellipse with a brown spot on grey, and its labels."""
     labels = cv2.circle(
         cv2.ellipse(np.zeros((200, 300), np.uint8), (150, 100), (100, 55), 0, 0, 360, 1, -1), (130, 95), 16, 2, -1
     )
-    colours = np.array([[205, 205, 210], [60, 130, 50], [120, 70, 30]])[labels]
+    colours = np.array([ground, [60, 130, 50], [120, 70, 30]])[labels]
     return (colours + np.random.default_rng(0).normal(0, 3, colours.shape)).clip(0, 255).astype(np.uint8), labels
 
 
@@ -99,6 +99,24 @@ def test_dead_tissue_at_the_margin_is_lesion_and_a_shadow_is_background():
     assert (labels[100, 248], labels[100, 46]) == (2, 0)
 
 
+@pytest.mark.parametrize("method", ["ahkm-fcm", "otsu"])
+def test_no_share_is_given_if_the_margin_may_be_dead_leaf_or_shadow(method):
+    pixels, labels = painted()
+    margin = cv2.ellipse(np.zeros_like(labels), (165, 100), (105, 55), 0, 0, 360, 1, -1) > labels
+    pixels[margin] = (22, 14, 10) if method == "ahkm-fcm" else (90, 65, 62)
+    found = segment(pixels, method)
+    assert (found.found, found.affected, found.doubt) == (True, None, "unclear_margin")
+
+
+def test_no_share_is_given_on_a_background_that_could_hide_dead_tissue():
+    assert segment(painted(ground=(150, 115, 95))[0]).doubt == "brown_background"
+    pixels, labels = painted(ground=(150, 150, 155))
+    crumbs = cv2.resize(np.random.default_rng(0).uniform(0.5, 1.3, (25, 38)), (300, 200))
+    assert segment(np.where(labels[..., None], pixels, pixels * crumbs[..., None]).astype(np.uint8)).doubt == (
+        "patterned_background"
+    )
+
+
 @pytest.mark.parametrize("shape", [(100, 100), (1, 1), (20, 3000)])
 def test_a_picture_without_a_leaf_is_neither_blanked_nor_measured(shape):
     for pixels in (
@@ -118,12 +136,15 @@ def test_the_stages_crop_to_the_leaf_and_black_out_the_rest():
 
 
 def test_real_field_photos_get_no_area_and_real_single_leaves_do(leaves):
-    def found(pattern):
-        photos = sorted(leaves.glob(f"{pattern}/*.jpg"))[::25]
-        return np.mean([segment(np.asarray(Image.open(photo).convert("RGB"))).found for photo in photos])
+    def segmented(pattern, step):
+        photos = sorted(leaves.glob(f"{pattern}/*.jpg"))[::step]
+        return [segment(np.asarray(Image.open(photo).convert("RGB"))) for photo in photos]
 
-    assert found("groundnut/*") < 0.1
-    assert found("coffee/*") > 0.9
+    field, plain = segmented("groundnut/*", 25), segmented("coffee/*", 25)
+    assert np.mean([photo.found for photo in field]) < 0.1
+    assert {photo.affected for photo in field + segmented("potato-java/late_blight", 1)} == {None}
+    assert np.mean([photo.found for photo in plain]) > 0.9
+    assert np.mean([photo.affected is not None for photo in plain]) > 0.8
 
 
 def test_overlap_is_iou_and_dice():

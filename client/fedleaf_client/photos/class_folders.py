@@ -45,6 +45,7 @@ def unwrapped(folder: Path, is_class: IsClass) -> list[Path]:
     while inner := _wrapped_by(chain[-1], is_class):
         if inner.resolve() in [outer.resolve() for outer in chain]:
             break
+        folders.require_shallow(folder, len(chain))
         chain.append(inner)
     return chain
 
@@ -97,10 +98,13 @@ def _add_sides(filing: Filing, folder: Path, crop: str | None, is_class: IsClass
 
 def _undoubled(side: Path, is_class: IsClass) -> Path:
     """Unzipping train.zip into train gives train/train."""
-    inner = folders.subfolders(side)
-    if len(inner) == 1 and side_named(inner[0].name) and side.resolve() in inner[0].resolve().parents:
-        return _undoubled(inner[0], is_class)
-    return unwrapped(side, is_class)[-1]
+    chain = [side]
+    while len(inner := folders.subfolders(chain[-1])) == 1 and side_named(inner[0].name):
+        if chain[-1].resolve() not in inner[0].resolve().parents:
+            break
+        folders.require_shallow(side, len(chain))
+        chain.append(inner[0])
+    return unwrapped(chain[-1], is_class)[-1]
 
 
 def _add_classes(filing: Filing, folder: Path, side: Side, crop: str | None) -> None:

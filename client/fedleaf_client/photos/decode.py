@@ -165,7 +165,9 @@ def _decoded(path: Path, file: IO[bytes], stored: ImageFile.ImageFile, size: int
 
 
 def _least_reduction(picture: Image.Image) -> int:
-    return math.ceil(math.sqrt(picture.width * picture.height / _MAX_KEPT_PIXELS))
+    """A huge picture goes down to half of what is kept, as it and its turned copy must fit beside the original."""
+    pixels = picture.width * picture.height
+    return math.ceil(math.sqrt(2 * pixels / _MAX_KEPT_PIXELS)) if pixels > _MAX_KEPT_PIXELS else 1
 
 
 def _flattened(stored: Image.Image, cut: depth.Cutter, size: int, convert: colour.Conversion | None) -> Image.Image:

@@ -7,6 +7,7 @@ from pathlib import Path
 from fedleaf_client.photos.decode import SUFFIXES, is_picture
 from fedleaf_common.errors import FedleafError
 
+MAX_DEPTH = 100
 _CLUTTER = {
     *("__macosx", "@eadir", "$recycle.bin", "#recycle", "@recycle", "recycler", "system volume information"),
     *("lost+found", "found.000", "__pycache__"),
@@ -52,10 +53,19 @@ def photos_in(folder: Path, apart: Set[Path] = frozenset()) -> Iterator[Path]:
     """Every photo at any depth, in name order. Linked folders are followed, each once, unless they lead to `apart`."""
     visited = {folder.resolve(), *folder.resolve().parents, *apart}
     for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
+        require_shallow(folder, len(Path(parent).parts) - len(folder.parts))
         targets = {Path(parent, name).resolve(): name for name in sorted(folders, reverse=True) if _visible(name)}
         folders[:] = sorted(name for target, name in targets.items() if target not in visited)
         visited.update(targets)
         yield from filter(_is_photo, (Path(parent, name) for name in sorted(files) if _visible(name)))
+
+
+def require_shallow(folder: Path, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise FedleafError(
+            f"{folder} holds folders more than {MAX_DEPTH} deep, which is the limit. "
+            "Move the photos up, and the deep folders away."
+        )
 
 
 def has_photos(folder: Path) -> bool:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
-from PIL import Image, JpegImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin
 
 MAX_BYTES = 800 * 10**6
 """For all the photos that are being decoded at one time. The pictures made of them fit in the rest of 1 GB."""
@@ -28,7 +28,8 @@ def for_pixels(stored: Image.Image, file: IO[bytes]) -> int:
     if isinstance(stored, JpegImagePlugin.JpegImageFile):
         return pixels // 2 + (0 if _in_one_scan(stored, file) else int(2 * pixels * _samples_a_pixel(stored)))
     if isinstance(stored, TiffImagePlugin.TiffImageFile):
-        return 10 * pixels + 8 * _unpacked_at_once(stored)
+        turned = stored.tag_v2.get(ExifTags.Base.Orientation, 1) != 1
+        return (12 if turned else 10) * pixels + 8 * _unpacked_at_once(stored)
     if stored.format == "HEIF":
         samples = {420: 1.5, 422: 2}.get(stored.info.get("chroma", 0), 3) + 2 * stored.has_transparency_data
         return int(pixels * (6 + 2 * samples) * (1.5 if stored.info.get("bit_depth", 8) > 8 else 1))

@@ -1,11 +1,11 @@
 """Background, leaf and lesion. Every method finds the leaf first, then looks for lesions inside it.
 
-They suit one leaf on a plain background. On any other photo they say that they found no leaf.
+They suit one leaf on a plain background. On any other photo they give no affected share, and say why.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import cv2
 import numpy as np
@@ -19,6 +19,15 @@ from fedleaf_common.stages import Clustering, Method
 BACKGROUND, LEAF, LESION = 0, 1, 2
 WORKING_SIDE = 512
 
+Doubt = Literal["no_leaf", "patterned_background", "brown_background", "unclear_margin"]
+DOUBTS: dict[Doubt, str] = {
+    "no_leaf": "no leaf outline found",
+    "patterned_background": "the background is not plain",
+    "brown_background": "the background is as brown as dead tissue",
+    "unclear_margin": "dead tissue and shadow at the margin cannot be told from the background",
+}
+"""Why a photo gets no affected share."""
+
 _SAMPLE = 600
 _LESION_DEGREES = 10
 _LEAST_GREEN_DEGREES = -12
@@ -31,6 +40,11 @@ _MIN_LEAF = 0.03
 _MAX_CLUTTER = 0.33
 _MIN_CONTRAST = 8
 _MAX_GREEN_BACKGROUND = 0.06
+_MAX_PATTERN = 0.02
+_BROWN_YELLOWNESS = 8
+_BLACK_LIGHTNESS = 15
+_SAME_CHROMA = 6
+_UNCLEAR_OF_LEAF, _UNCLEAR_OF_LESIONS = 0.03, 0.25
 
 
 @dataclass(frozen=True)
@@ -38,12 +52,16 @@ class Segmentation:
     """Without a leaf `found`, the whole picture is marked as leaf, so that nothing is blanked."""
 
     labels: Pixels
-    found: bool
+    doubt: Doubt | None
+
+    @property
+    def found(self) -> bool:
+        return self.doubt != "no_leaf"
 
     @property
     def affected(self) -> float | None:
-        """The share of the leaf's area that is lesion."""
-        return float((self.labels == LESION).sum() / (self.labels != BACKGROUND).sum()) if self.found else None
+        """The share of the leaf's area that is lesion, unless there is a `doubt`."""
+        return None if self.doubt else float((self.labels == LESION).sum() / (self.labels != BACKGROUND).sum())
 
 
 def segment(pixels: Pixels, method: Method = "ahkm-fcm", settings: Clustering | None = None) -> Segmentation:
@@ -52,9 +70,10 @@ def segment(pixels: Pixels, method: Method = "ahkm-fcm", settings: Clustering | 
     colours = _cielab(small)
     leaf = _find_leaf(small, colours, method, settings)
     if leaf is None:
-        return Segmentation(np.full(pixels.shape[:2], LEAF, np.uint8), found=False)
-    labels = leaf.astype(np.uint8) + _find_lesions(colours, leaf, method, settings)
-    return Segmentation(np.asarray(Image.fromarray(labels).resize(pixels.shape[1::-1], Image.Resampling.NEAREST)), True)
+        return Segmentation(np.full(pixels.shape[:2], LEAF, np.uint8), "no_leaf")
+    lesions = _find_lesions(colours, leaf, method, settings)
+    labels = Image.fromarray(leaf.astype(np.uint8) + lesions).resize(pixels.shape[1::-1], Image.Resampling.NEAREST)
+    return Segmentation(np.asarray(labels), _doubt(small, colours, leaf, lesions))
 
 
 def find_leaf(pixels: Pixels, method: Method = "ahkm-fcm", settings: Clustering | None = None) -> Flags | None:
@@ -151,6 +170,43 @@ def _believable(chroma: Floats, leaf: Flags) -> bool:
     foliage = ((outside[:, 0] < -10) & (outside[:, 1] > 5)).mean()
     leaf_like = leaf_colour[1] - leaf_colour[0] > background[1] - background[0]
     return bool(leaf_like and contrast > max(_MIN_CONTRAST, clutter / _MAX_CLUTTER) and foliage < _MAX_GREEN_BACKGROUND)
+
+
+def _doubt(pixels: Pixels, colours: Floats, leaf: Flags, lesions: Flags) -> Doubt | None:
+    """A share is only as good as the outline, and the outline follows colour, which dead tissue has lost."""
+    around = _eroded(~leaf, _EDGE)
+    if not around.any():
+        return "unclear_margin"
+    smooth = np.asarray(cv2.blur(pixels, (5, 5)), np.float32) + 8
+    warmth = np.log(smooth[..., 0] / smooth[..., 2])
+    ground, ground_warmth = np.median(colours[around][::5], 0), np.median(warmth[around][::5])
+    if _pattern(colours[..., 0], leaf) > _MAX_PATTERN:
+        return "patterned_background"
+    if ground_warmth > _DEAD_WARMTH and ground[2] > _BROWN_YELLOWNESS:
+        return "brown_background"
+    black = colours[..., 0] < _BLACK_LIGHTNESS
+    brown = (warmth > ground_warmth + _DEAD_WARMTH) & (colours[..., 2] > ground[2] + _BROWN_YELLOWNESS / 2) & ~black
+    patches = cv2.morphologyEx((brown & ~leaf).astype(np.uint8), cv2.MORPH_OPEN, np.ones((5, 5), np.uint8)) > 0
+    maybe_leaf = _touching(patches, ~around)
+    like_ground = np.linalg.norm(colours[..., 1:] - ground[1:], axis=-1) < _SAME_CHROMA
+    maybe_shadow = _touching(lesions & (black | like_ground), ~_eroded(leaf, _EDGE))
+    allowed = max(_UNCLEAR_OF_LEAF * leaf.sum(), _UNCLEAR_OF_LESIONS * lesions.sum())
+    return "unclear_margin" if (maybe_leaf | maybe_shadow).sum() > allowed else None
+
+
+def _pattern(lightness: Floats, leaf: Flags) -> float:
+    """The background's usual contrast at the scale of crumbs and stalks. Grain is finer, and uneven light coarser."""
+    clear_of_leaf, unit = _eroded(~leaf, 4 * _EDGE), float(np.sqrt(leaf.size)) / 256
+    if not clear_of_leaf.any():
+        return 0
+    fine, coarse = (cv2.GaussianBlur(lightness, (0, 0), width * unit)[clear_of_leaf][::5] for width in (1.5, 4))
+    return float(np.median(np.abs(fine - coarse)) / (np.median(coarse) + 16))  # L* + 16 scales with the exposure.
+
+
+def _touching(mask: Flags, other: Flags) -> Flags:
+    """The regions of `mask` that reach into `other`."""
+    count, blobs = cv2.connectedComponents(mask.astype(np.uint8))
+    return np.asarray((np.bincount(blobs[mask & other], minlength=count) > 0)[blobs])
 
 
 def _find_lesions(colours: Floats, leaf: Flags, method: Method, settings: Clustering) -> Flags:

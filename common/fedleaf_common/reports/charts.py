@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedleaf_common import schedule
+from fedleaf_common.display import visible
 from fedleaf_common.results import Comparison, Evaluation, LabResult, Results
 
 _COLOURS = {"federated": "#1f7a4d", "alone": "#b5651d"}
@@ -40,7 +41,7 @@ def differences(results: Results) -> str | None:
             axes.plot(100 * np.array(gain.interval), [row, row], color="#9db8a8", linewidth=3)
             axes.plot(100 * gain.accuracy, row, "o", color=_COLOURS["federated"])
         axes.axvline(0, color="#555", linewidth=1)
-        axes.set_yticks(range(len(gains)), list(gains))
+        axes.set_yticks(range(len(gains)), list(map(visible, gains)))
         axes.set(
             ylim=(len(gains) - 0.4, -0.6), xlabel="Federated minus alone, in points of test accuracy (95% interval)"
         )
@@ -66,11 +67,11 @@ def holdings(results: Results) -> str | None:
         axes.scatter(
             columns, rows, 6 + 150 * counts[rows, columns] / counts.max(), _COLOURS["federated"], lw=0, zorder=2
         )
-        axes.set_xticks(
-            range(len(classes)), [name[-36:] for name in classes], rotation=60, ha="right", rotation_mode="anchor"
-        )
+        labels = [visible(name)[-36:] for name in classes]
+        axes.set_xticks(range(len(classes)), labels, rotation=60, ha="right", rotation_mode="anchor")
         axes.set_yticks(
-            range(len(held)), [f"{name} ({total})" for name, total in zip(results.labs, counts.sum(1), strict=True)]
+            range(len(held)),
+            [f"{visible(name)} ({total})" for name, total in zip(results.labs, counts.sum(1), strict=True)],
         )
         axes.set(xlim=(-0.7, len(classes) - 0.3), ylim=(len(held) - 0.3, -0.7))
         axes.set_title(f"The largest dot is {counts.max()} photos", fontsize=9)
@@ -101,7 +102,7 @@ def contest(comparison: Comparison) -> str:
                 row.accuracy, place, xerr=row.deviation, fmt="o", color=_COLOURS["federated"], ecolor="#9db8a8"
             )
             axes.plot(row.accuracies, [place] * len(row.accuracies), "|", color="#555")
-        axes.set_yticks(range(len(rows)), list(rows))
+        axes.set_yticks(range(len(rows)), list(map(visible, rows)))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel="Test accuracy: each run, and the mean with its deviation")
 
@@ -154,8 +155,8 @@ def roc_curves(evaluation: Evaluation, title: str) -> str | None:
             name: axes.plot([0, *np.linspace(0, 1, len(roc.tpr))], [0, *roc.tpr], color=colours.get(name, "#ccc"))[0]
             for name, roc in found
         }
-        axes.set(title=title, xlabel="False-positive rate", ylabel="True-positive rate")
-        labels = [f"{name} ({roc.auc:.3f})" for name, roc in curves]
+        axes.set(title=visible(title), xlabel="False-positive rate", ylabel="True-positive rate")
+        labels = [f"{visible(name)} ({roc.auc:.3f})" for name, roc in curves]
         axes.legend([lines[name] for name, _ in curves], labels, loc="lower right", fontsize=7).set_in_layout(False)
 
     return _chart(draw, 4.4, 3.4) if curves else None
