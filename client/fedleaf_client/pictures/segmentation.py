@@ -185,11 +185,12 @@ def _doubt(pixels: Pixels, colours: Floats, leaf: Flags, lesions: Flags) -> Doub
     if ground_warmth > _DEAD_WARMTH and ground[2] > _BROWN_YELLOWNESS:
         return "brown_background"
     black = colours[..., 0] < _BLACK_LIGHTNESS
-    brown = (warmth > ground_warmth + _DEAD_WARMTH) & (colours[..., 2] > ground[2] + _BROWN_YELLOWNESS / 2) & ~black
+    brown = (warmth > max(ground_warmth, 0) + _DEAD_WARMTH) & ~black
+    brown &= (colours[..., 1] > ground[1]) & (colours[..., 2] > ground[2] + _BROWN_YELLOWNESS / 2)
     patches = cv2.morphologyEx((brown & ~leaf).astype(np.uint8), cv2.MORPH_OPEN, np.ones((5, 5), np.uint8)) > 0
     maybe_leaf = _touching(patches, ~around)
     like_ground = np.linalg.norm(colours[..., 1:] - ground[1:], axis=-1) < _SAME_CHROMA
-    maybe_shadow = _touching(lesions & (black | like_ground), ~_eroded(leaf, _EDGE))
+    maybe_shadow = lesions & _touching(leaf & (black | like_ground), ~_eroded(leaf, _EDGE))
     allowed = max(_UNCLEAR_OF_LEAF * leaf.sum(), _UNCLEAR_OF_LESIONS * lesions.sum())
     return "unclear_margin" if (maybe_leaf | maybe_shadow).sum() > allowed else None
 
