@@ -207,7 +207,7 @@ def _pattern(lightness: Floats, leaf: Flags) -> float:
 def _touching(mask: Flags, other: Flags) -> Flags:
     """The regions of `mask` that reach into `other`."""
     count, blobs = cv2.connectedComponents(mask.astype(np.uint8))
-    return np.asarray((np.bincount(blobs[mask & other], minlength=count) > 0)[blobs])
+    return np.asarray((np.bincount(blobs[mask & other], minlength=count) > 0).take(blobs.astype(np.intp)))
 
 
 def _find_lesions(colours: Floats, leaf: Flags, method: Method, settings: Clustering) -> Flags:
