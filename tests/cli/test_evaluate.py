@@ -65,10 +65,12 @@ def test_so_are_their_plots_and_copies_of_those_that_lie_elsewhere(model, flat):
 
 def test_a_copy_of_the_model_says_when_its_run_is_not_known(fedleaf, model, flat, tmp_path):
     copy = shutil.copy(model, tmp_path / "copy.onnx")
-    assert coverage(copy, flat) == (False, TRAINED + UNSEEN, 0)
+    for photo in sorted(flat.glob("*/*"))[UNSEEN + 1 :]:
+        photo.unlink()
+    assert coverage(copy, flat) == (False, UNSEEN + 1, 0)
     assert "is not known here" in fedleaf("evaluate", copy, flat)[1]
     origin.remember(model, model.parent)
-    assert fedleaf("evaluate", copy, flat)[1].endswith(f"with their copies and plots ({TRAINED}).\n")
+    assert fedleaf("evaluate", copy, flat)[1].endswith("with their copies and plots (1).\n")
 
 
 def test_a_home_counts_the_seasons_up_to_its_models_own(federation, model, flat, tmp_path):

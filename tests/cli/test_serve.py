@@ -24,6 +24,8 @@ from support import command
 
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 QUIET += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+UPLOAD = b"POST /api/diagnose HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+STALLS = {"idle": b"", "half the headers": UPLOAD[:30], "half an upload": UPLOAD % 1000 + bytes(500)}
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +34,13 @@ def address(model, tmp_path_factory):
     (scratch := root / "tmp").mkdir()
     server = Process(command("serve", model, "--port", 0), root / "log", TMPDIR=str(scratch))
     try:
-        yield re.search(r"http://127\.0\.0\.1:\d+", server.until("Ctrl-C").output)[0]
-        server.popen.send_signal(signal.SIGINT)
-        assert len(server.ends().splitlines()) == 1
+        address, port = re.search(r"(http://127\.0\.0\.1:(\d+))", server.until("Ctrl-C").output).groups()
+        yield address
+        with socket.create_connection(("127.0.0.1", int(port))) as stalled:
+            stalled.sendall(STALLS["half an upload"])
+            httpx.get(address, trust_env=False, timeout=60)
+            server.popen.send_signal(signal.SIGINT)
+            assert len(server.ends().splitlines()) == 1
         assert not list(scratch.iterdir())
     finally:
         server.kill()
@@ -83,10 +89,6 @@ def test_bad_requests_get_a_reason(client, path, sent, status, message):
     response = client.post(f"/api/{path}", **sent)
     assert response.status_code == status
     assert message in response.json()["error"]
-
-
-UPLOAD = b"POST /api/diagnose HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
-STALLS = {"idle": b"", "half the headers": UPLOAD[:30], "half an upload": UPLOAD % 1000 + bytes(500)}
 
 
 @pytest.mark.parametrize("stall", STALLS)

@@ -38,6 +38,12 @@ class Connection(H11Protocol):
         self._watch.cancel()
         super().connection_lost(exc)
 
+    def shutdown(self) -> None:
+        if self._being_answered:
+            super().shutdown()
+        else:
+            self._drop()
+
     @property
     def _being_answered(self) -> bool:
         """Whether a whole request is here, so that the silence is ours."""
