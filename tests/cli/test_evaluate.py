@@ -17,19 +17,24 @@ from fedleaf_simulations.non_leaves import non_leaves
 from support import put
 
 CLASS = "golden-mosaic"
-TRAINED, UNSEEN = 12, 4
+TRAINED, UNSEEN = 6, 4
 
 
 @pytest.fixture
-def flat(federation, tmp_path, monkeypatch):
+def flat(federation, model, tmp_path, monkeypatch):
     """One class of the lab's training and test photos in one folder, on a machine that remembers no model."""
-    for side in ("train", "test"):
-        shutil.copytree(federation.root / "west" / side / CLASS, tmp_path / "flat" / CLASS / side[:2])
-    for photo in list(tmp_path.glob("flat/*/*/*")):
-        photo.rename(photo.parent.parent / f"{photo.parent.name}-{photo.name}")
+    (folder := tmp_path / "flat" / CLASS).mkdir(parents=True)
+    for side, count in (("train", TRAINED), ("test", UNSEEN)):
+        paths = [photo["path"] for photo in listed(model) if (photo["label"], photo["side"]) == (CLASS, side)]
+        for number in range(count):
+            shutil.copy(federation.root / "west" / paths[number], folder / f"{side[:2]}-{number}.jpg")
     shutil.rmtree(Path(os.environ["FEDLEAF_CACHE"], "models"), ignore_errors=True)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "flat"
+
+
+def listed(model):
+    return json.loads(model.with_name(listing.PHOTOS_FILE).read_text())["photos"]
 
 
 def coverage(model, photos):
@@ -78,7 +83,7 @@ def test_a_home_counts_the_seasons_up_to_its_models_own(federation, model, flat,
     lab_folder(model, home / "runs" / "002")
     listing.save_trained(home / "runs" / "001", set(trained[::2]))
     listing.save_trained(home / "runs" / "002", set(trained[1::2]))
-    listing.save_trained(home / "runs" / "003", listing.listed_digests(model.parent))
+    listing.save_trained(home / "runs" / "003", {photo["sha256"] for photo in listed(model)})
     assert coverage(shutil.copy(model, home), flat) == (True, UNSEEN, TRAINED)
     (home / "runs" / "001" / listing.TRAINED_FILE).write_text("{")
     assert not origin.training(origin.find(api.load(model), [])).known
