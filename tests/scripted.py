@@ -66,6 +66,8 @@ class ScriptedLab:
 
     def health(self, offsets):
         right, scored = self.score(offsets)
+        if self.masker:
+            return {"validation": np.array([right, scored])}
         self.best = max(self.best, right / scored)
         return {"validation": np.array([right, scored]), "fall": np.array([round(100 * (self.best - right / scored))])}
 
@@ -117,10 +119,9 @@ class Scripted(InProcessGrid):
         if not (folder / checkpoint.FILE_NAME).exists():
             Checkpoint().save(folder)
 
-    def coordinate(self, rounds=2, **plan):
-        server_app(Job(self.folder, Plan(rounds=rounds, **plan), self, self.masked, Progress()))(
-            self, self.server_context
-        )
+    def coordinate(self, rounds=2, sample=None, **plan):
+        job = Job(self.folder, Plan(rounds=rounds, **plan), self, self.masked, Progress(), sample)
+        server_app(job)(self, self.server_context)
         return Checkpoint.load(self.folder)
 
     def send_and_receive(self, messages, *, timeout=None):

@@ -15,7 +15,7 @@ from fedleaf_client.masker import Masker
 from fedleaf_client.track import Track
 from fedleaf_client.training.export import Exporter
 from fedleaf_client.training.learner import Learner
-from fedleaf_common import fusion_choice, messages, names, updates
+from fedleaf_common import files, fusion_choice, messages, names, updates
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.messages import Contribution, Done, Failure, LabError, Part
 from fedleaf_common.progress import Progress
@@ -25,6 +25,13 @@ if TYPE_CHECKING:
     from fedleaf_client.privacy.releases import Releases
 
 _KINDS: tuple[Kind, ...] = ("federated", "alone")
+_UNTRAINED_FILE = "untrained.json"
+
+
+class _Untrained(files.Stored):
+    """The delivered backbones that do not know this lab's classes. Its model gets those that it trained alone."""
+
+    backbones: list[str]
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,8 @@ class Lab:
         offsets = transfer.offsets_in(learner.workshop, request)
         if not offsets:
             raise LabError(Failure.OTHER_BACKBONE)
+        if not request.limits.keys() >= offsets.keys():
+            raise LabError(Failure.MALFORMED)
         if not request.after < request.number <= learner.workshop.plan.rounds:
             raise LabError(Failure.POLICY, "The server asked for a round beyond those that it announced.")
         if self.masker:
@@ -97,16 +106,22 @@ class Lab:
         return Contribution(arrays=arrays | {"trained": names.blinded(trained)} | self._health(track, offsets))
 
     def deliver(self, request: messages.Deliver) -> messages.Receipt:
-        """A lab that came too late to train can still use backbones into which others trained all its classes."""
+        """Take the final backbones.
+
+        Which of them know the lab's classes matters only in `finish`. If it showed in this reply or in a later count,
+        the server could test one lab's class names, or set that lab's counts apart from its circle's.
+        """
         messages.expect(request.trained, np.int16, names.SKETCH_SLOTS)
         learner, track = self.learner, self._track("federated")
         shared = transfer.offsets_in(learner.workshop, request)
-        track.offsets = {n: offset for n, offset in shared.items() if n in request.contributed} or shared
+        track.offsets = shared
         by_name = self.names_classes and shared.keys() & {*request.naming} & {*learner.workshop.design.anchored}
         keys = [leaf_class.key for leaf_class in learner.collection.classes] if by_name else []
         known = {label for label, key in enumerate(keys) if names.in_sketch(key, request.trained)}
-        if shared and not shared.keys() & set(request.contributed) and not known.issuperset(learner.own):
-            raise LabError(Failure.NOT_TRAINED)
+        untrained = [name for name in shared if name not in request.contributed]
+        if len(untrained) == len(shared) and known.issuperset(learner.own):
+            untrained = []  # The lab came too late to train, but others trained all its classes.
+        files.save(self.home / _UNTRAINED_FILE, _Untrained(backbones=untrained))
         track.log.predictable = sorted(known.union(learner.own))
         track.log.delivered = request.identity
         self._score(track, track.offsets, request)
@@ -116,16 +131,14 @@ class Lab:
         ensemble = self._ensemble("federated", track)
         ensemble.fit()
         track.save()
-        tunes = not self.privacy and len(ensemble.validation().truth) > 0
+        tunes = not self.privacy and self._may_count(track) and len(ensemble.validation().truth) > 0
         return messages.Receipt(tunes=tunes, members=ensemble.design.members, fusion=ensemble.design.fusion)
 
     def review(self, request: messages.Review) -> Contribution:
         track = self._delivered(request)
         if request.after > self.learner.workshop.plan.rounds:
             raise LabError(Failure.MALFORMED)
-        return Contribution(
-            arrays=self._health(track, {n: o for n, o in track.offsets.items() if n not in track.log.local})
-        )
+        return Contribution(arrays=self._health(track, _shared_offsets(track)))
 
     def score_members(self, request: messages.ScoreMembers) -> Contribution:
         scores = self._scores_for_server(request)
@@ -140,7 +153,7 @@ class Lab:
 
     def finish(self, request: messages.Finish) -> Done:
         if not (self.home / OUTCOME_FILE).exists():
-            ensembles: dict[Kind, Ensemble] = {"federated": self._ensemble("federated", self._track("federated"))}
+            ensembles: dict[Kind, Ensemble] = {"federated": self._final_ensemble()}
             if self.learner.workshop.plan.alone:
                 ensembles["alone"] = self._ensemble("alone", self._train_alone([]))
                 ensembles["alone"].fit()
@@ -156,6 +169,7 @@ class Lab:
         for kind in _KINDS:
             for path in self._files(kind):
                 path.unlink(missing_ok=True)
+        (self.home / _UNTRAINED_FILE).unlink(missing_ok=True)
         if self.masker:
             self.masker.close()
         if self.privacy:
@@ -167,6 +181,24 @@ class Lab:
 
     def _ensemble(self, kind: Kind, track: Track) -> Ensemble:
         return Ensemble(self.learner, track, self._files(kind)[1])
+
+    def _final_ensemble(self) -> Ensemble:
+        """The delivered backbones, with the lab's own in place of any that do not know its classes."""
+        track, path = self._track("federated"), self.home / _UNTRAINED_FILE
+        untrained = files.load(_Untrained, path).backbones if path.exists() else []
+        if set(untrained) <= set(track.log.local):
+            return self._ensemble("federated", track)
+        self.progress.note(f"{self.name} completed no round of {', '.join(untrained)}, and uses its own training.")
+        track.offsets = {name: offset for name, offset in track.offsets.items() if name not in untrained}
+        track.log.local = [name for name in self.learner.workshop.backbones if name in (*track.log.local, *untrained)]
+        if not _shared_offsets(track):
+            track.log.predictable = self.learner.own
+        track.complete_from(self._train_alone(track.log.local))
+        track.log.delivered = f"{track.log.delivered} with local backbones"  # So that the heads are fitted anew.
+        ensemble = self._ensemble("federated", track)
+        ensemble.fit()
+        track.save()
+        return ensemble
 
     def _files(self, kind: Kind) -> tuple[Path, Path]:
         return self.home / f"{kind}.safetensors", self.home / f"{kind}-heads.safetensors"
@@ -187,15 +219,23 @@ class Lab:
         right, scored = score = track.log.score
         if self.privacy:
             return {"validation": np.array(self.privacy.counts(score, offsets), np.int64)}
+        if self.masker:
+            return {"validation": np.array(score, np.int64)}
         fall = round(100 * (track.log.best - right / scored)) if scored else 0
         return {"validation": np.array(score, np.int64), "fall": np.array([fall], np.int64)}
 
     def _delivered(self, request: messages.AboutDelivered) -> Track:
-        """A working file of format 1 does not say which delivery it holds."""
+        """The track with the delivery that a question names. A working file of format 1 does not say which it holds."""
         track = self._track("federated")
         if not track.offsets or track.log.delivered not in (None, request.delivered):
             raise LabError(Failure.MALFORMED)
+        if not self._may_count(track):
+            raise LabError(Failure.OTHER_BACKBONE, "The server asked for counts of backbones that it did not deliver.")
         return track
+
+    def _may_count(self, track: Track) -> bool:
+        """Whether the lab's counts are those of the delivered weights. Any others would be no cover for its circle."""
+        return self.masker is None or any(offset.any() for offset in _shared_offsets(track).values())
 
     def _scores_for_server(self, request: messages.AboutDelivered) -> Scores:
         """A lab with nothing to add refuses: zeros would pass for cover, and leave its peers' counts exposed."""
@@ -203,3 +243,7 @@ class Lab:
         if self.privacy or not len(scores.truth):
             raise LabError(Failure.POLICY, "The server asked for fusion counts, which this lab does not give.")
         return scores
+
+
+def _shared_offsets(track: Track) -> dict[str, Floats]:
+    return {name: offset for name, offset in track.offsets.items() if name not in track.log.local}

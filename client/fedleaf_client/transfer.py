@@ -28,7 +28,7 @@ def offsets_in(workshop: Workshop, request: messages.Weights) -> dict[str, Float
 
 
 def require_fine_scale(workshop: Workshop, request: messages.Train, backbones: Iterable[str]) -> None:
-    """On too coarse a scale this lab's change would round to zero, and leave a peer's alone in the sum."""
+    """Refuse a scale on which this lab's change would round to zero, and leave a peer's alone in the sum."""
     pace = schedule.pace(request.number, workshop.plan.rounds)
     for name in backbones:
         training = workshop.design.recipe_of(name).training

@@ -8,8 +8,8 @@ from fedleaf_common.files import Record, Stored
 from fedleaf_common.messages import Printable
 from fedleaf_common.recipe import Recipe
 
-PROTOCOL = 1
-"""Raised with any change to a message, or to a record whose digest both sides compute."""
+PROTOCOL = 2
+"""Raised with any change to a message, to a mask, or to a record whose digest both sides compute."""
 PROTOCOL_HEADER = "fedleaf-protocol"
 HELLO_PATH, ENROL_PATH, STANDING_PATH = "/fedleaf/hello", "/fedleaf/enrol", "/fedleaf/standing"
 CLASSES_PATH = "/fedleaf/classes"

@@ -37,7 +37,6 @@ class Failure(IntEnum):
     OTHER_BACKBONE = 104
     MALFORMED = 105
     SILENT = 106
-    NOT_TRAINED = 107
     POLICY = 108
     MASKING = 109
     REPEATED = 110
@@ -53,7 +52,6 @@ class Failure(IntEnum):
             Failure.OTHER_BACKBONE: "its pretrained backbones are not the ones this run pinned",
             Failure.MALFORMED: "a message had the wrong names, shapes or types",
             Failure.SILENT: "it did not answer in time",
-            Failure.NOT_TRAINED: "it completed no round, so the backbones do not know its classes",
             Failure.POLICY: "the request went against its own policy",
             Failure.MASKING: "it could not go on with the masked sum",
             Failure.REPEATED: "it has already given this answer to another sum",
@@ -126,7 +124,8 @@ class Contribution(Reply):
     energy/<either of those>: the squared length of that change (int64).
     trained: the Bloom filter of the classes trained (int16; see `names.sketch`).
     validation: for the weights received, the photos that the soft vote got right, and the photos scored (int64).
-    fall: the points by which that accuracy lies under the lab's best in this run (int64).
+    fall: the points by which that accuracy lies under the lab's best in this run (int64). Only in a simulation without
+        masks: a server decides which weights each lab has scored, so no sum could hide one lab's fall.
     counts: validation counts pooled over classes, a row for each member or candidate (int64; see `fusion_choice`).
     """
 
@@ -229,7 +228,8 @@ class Train(Weights, Question):
 class Deliver(Weights):
     """The final backbones, with the Bloom filter of classes trained into them. Answered with a Receipt.
 
-    `contributed` names the backbones that hold at least one round of this lab's work.
+    `contributed` names the backbones that hold at least one round of this lab's work. It differs between labs, so no
+    reply may depend on it.
     """
 
     message_type = "evaluate.deliver"

@@ -90,7 +90,7 @@ def _review(federation: Federation) -> None:
     history = federation.history
     review = messages.Review(after=history.after, delivered=_delivery(federation)[0].identity)
     labs = [lab for lab in history.receipts if history.shared_by(lab)]
-    total = counting.sum_counts(federation, review, labs, rounds.HEALTH, {})
+    total = counting.sum_counts(federation, review, labs, rounds.health_layout(federation), {})
     if total and rounds.collapsed(federation, total):
         history.receipts = {}
     else:

@@ -8,9 +8,10 @@ from typing import TypeVar
 
 from fedleaf_common import files, identity, messages
 from fedleaf_common.arrays import Integers
+from fedleaf_common.enrolment import PROTOCOL
 from fedleaf_common.messages import Contribution, Failure, LabError, Offered, Reply, Request, Shares, Signature
 from fedleaf_common.secure_sum import recovery
-from fedleaf_common.secure_sum.terms import Terms
+from fedleaf_common.secure_sum.terms import Terms, with_unsound_keys
 from fedleaf_server import cohort
 from fedleaf_server.attendance import Attendance
 from fedleaf_server.exchange import Exchange, Failures, explained
@@ -20,8 +21,13 @@ R = TypeVar("R", bound=Reply)
 
 
 class _Collected(files.Stored):
-    """A sum whose labs are settled. It is stored with its totals, `unmasked` or not yet."""
+    """A sum whose labs are settled. It is stored with its totals, `unmasked` or not yet.
 
+    `protocol` is the one whose masks are on the totals.
+    """
+
+    format: int = 2
+    protocol: int = 1
     terms: Terms
     keys: dict[str, str]
     subject: str
@@ -38,8 +44,8 @@ class MaskedSummer:
 
     def sum(self, query: Query) -> Total:
         path = self._path(query.label)
-        if path.exists():
-            state, arrays = files.load_with_arrays(_Collected, path)
+        if stored := self._stored(query.label):
+            state, arrays = stored
             if any(question.subject != state.subject for question in query.questions.values()):
                 raise LostError({})
         else:
@@ -52,10 +58,18 @@ class MaskedSummer:
         return total_of(arrays, state.terms.groups, state.survivors, counted, state.left_out)
 
     def begun(self, label: str) -> bool:
-        return self._path(label).exists()
+        return self._stored(label) is not None
 
     def forget(self, label: str) -> None:
         self._path(label).unlink(missing_ok=True)
+
+    def _stored(self, label: str) -> tuple[_Collected, dict[str, Integers]] | None:
+        """The sum to go on with. One that is still under another protocol's masks would unmask to noise."""
+        path = self._path(label)
+        if not path.exists():
+            return None
+        state, arrays = files.load_with_arrays(_Collected, path)
+        return (state, arrays) if state.unmasked or state.protocol == PROTOCOL else None
 
     def _reveal(self, state: _Collected, query: Query) -> dict[str, dict[str, bytes]]:
         terms, survivors, statement = (
@@ -136,7 +150,14 @@ class _Attempt:
             packets = self._share(terms)
         adder = self._collect(terms, packets)
         subject = self._query.questions[adder.labs[0]].subject
-        state = _Collected(terms=terms, keys=self._keys, subject=subject, survivors=adder.labs, left_out=self._left_out)
+        state = _Collected(
+            protocol=PROTOCOL,
+            terms=terms,
+            keys=self._keys,
+            subject=subject,
+            survivors=adder.labs,
+            left_out=self._left_out,
+        )
         return state, adder.arrays
 
     def _open(self) -> Terms:
@@ -151,6 +172,9 @@ class _Attempt:
             replies[lab] = reply
 
         self._note(self._exchange.ask(dict.fromkeys(labs, request), Offered, accept, brief=True))
+        for lab in with_unsound_keys({lab: reply.offer for lab, reply in replies.items()}):
+            self._left_out[lab] = "it offered a key that is repeated or unusable"
+            del replies[lab]
         self._left_out |= cohort.without_distrust({lab: reply.distrusted for lab, reply in sorted(replies.items())})
         terms = cohort.draw_up({lab: replies[lab].offer for lab in labs if lab not in self._left_out}, self._query)
         if terms is None:

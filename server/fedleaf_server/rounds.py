@@ -14,8 +14,6 @@ from fedleaf_server.checkpoint import Backbones
 from fedleaf_server.federation import Federation
 from fedleaf_server.sums import Layout, LostError, Query, TooFewError, Total
 
-HEALTH: Layout = {"validation": (np.int64, (2,)), "fall": (np.int64, (1,))}
-
 
 def run_round(federation: Federation, number: int, advance: Callable[[], None]) -> None:
     """Ask until enough labs answer, then store the round. Labs that failed are not asked again if the rest suffice."""
@@ -51,8 +49,18 @@ def run_round(federation: Federation, number: int, advance: Callable[[], None]) 
     federation.job.on_round(number, federation.state.current.offsets)
 
 
+def health_layout(federation: Federation) -> Layout:
+    """The arrays by which weights are judged."""
+    layout: Layout = {"validation": (np.int64, (2,))}
+    if "fall" in health_groups(federation):
+        layout["fall"] = (np.int64, (1,))
+    return layout
+
+
 def health_groups(federation: Federation) -> dict[str, list[str]]:
-    """Labs under differential privacy give only their noisy counts."""
+    """The labs that give their fall. One that masks its values, or has a privacy budget, gives only its counts."""
+    if federation.job.masked:
+        return {}
     return {"fall": [lab for lab, enrolled in federation.history.labs.items() if not enrolled.profile.noise]}
 
 
@@ -77,15 +85,19 @@ def collapsed(federation: Federation, total: Total) -> bool:
 
 
 def _health(federation: Federation, total: Total) -> guard.Health:
-    """By the same labs' earlier counts, or else by any labs'. By each lab's own fall if no circle is whole, or if
-    labs are sampled: their counts would then differ with the labs, however good the weights.
+    """Judge the weights by the same labs' earlier counts, or else by any labs'.
+
+    The counts of sampled labs differ with the labs, however good the weights. So they are judged by each lab's own
+    fall, or where labs give none, against the same labs only.
     """
-    history = federation.history
-    if not total.counted or federation.job.sample:
-        falls = total.summed.get("fall")
-        return guard.judge_fall(int(total.arrays["fall"][0]) / len(falls)) if falls else "doubtful"
+    history, sampled = federation.history, federation.job.sample is not None
+    if sampled and (falls := total.summed.get("fall")):
+        return guard.judge_fall(int(total.arrays["fall"][0]) / len(falls))
     sound = [summary for summary in history.rounds if summary.validation[1] > 0 and not summary.collapsed]
-    earlier = [summary for summary in sound if summary.counted == total.counted] or sound
+    alike = [summary for summary in sound if summary.counted == total.counted]
+    if not total.counted or (sampled and sound and not alike):
+        return "doubtful"
+    earlier = alike or sound
     noise = sum(history.labs[lab].profile.noise ** 2 for lab in total.counted)
     return guard.judge(score_of(total), [summary.validation for summary in earlier], noise)
 
@@ -117,7 +129,7 @@ def _query(
         limits={name: reach * pace for name, reach in history.limits.items()},
         levels=updates.levels_for(sum(history.labs[lab].profile.weight for lab in sampled if lab in history.labs)),
     )
-    layout: Layout = {**HEALTH, "trained": (np.int16, (names.SKETCH_SLOTS,))}
+    layout: Layout = {**health_layout(federation), "trained": (np.int16, (names.SKETCH_SLOTS,))}
     groups = health_groups(federation)
     for name in history.limits:
         for part, span in history.pins[name].parts.items():

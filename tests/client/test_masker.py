@@ -56,4 +56,4 @@ def test_counts_cannot_be_passed_off_as_weights_to_escape_their_circle(tmp_path)
 
 def test_a_labs_secrets_are_its_owners_alone(tmp_path):
     ask(tmp_path, messages.ScoreMembers(delivered=""))
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "a").iterdir()} == {0o600}
+    assert {stat.S_IMODE((tmp_path / "a" / name).stat().st_mode) for name in ("key.pem", "masking.json")} == {0o600}

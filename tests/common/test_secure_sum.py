@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedleaf_common import identity
-from fedleaf_common.secure_sum import recovery, shamir
+from fedleaf_common.secure_sum import masks, recovery, shamir
 from fedleaf_common.secure_sum.participant import Participant, ProtocolError
 from fedleaf_common.secure_sum.terms import Terms
 
@@ -31,6 +31,12 @@ class Sum:
             }
             for lab in labs
         }
+
+    def reoffer(self, lab, **keys):
+        """A dishonest lab signs an offer with other keys."""
+        offer = self.terms.offers[lab].model_copy(update=keys)
+        self.labs[lab].offer = offer = offer.model_copy(update={"signature": identity.sign(KEYS[lab], offer.statement)})
+        self.terms = self.terms.model_copy(update={"offers": self.terms.offers | {lab: offer}})
 
     def share(self):
         dealt = {lab: participant.share(self.terms) for lab, participant in self.labs.items()}
@@ -146,6 +152,7 @@ def test_masks_are_fresh_and_serve_once():
         ({"labs": "ab"}, "too few labs"),
         ({"labs": "abcd", "rare": "ab"}, "too few labs"),
         ({"labs": "abcde", "circles": ["ab", "cde"]}, "a circle has too few labs"),
+        ({"labs": "abc", "circles": ["aaabc"]}, "names a lab twice"),
         ({"labs": "abcd", "circles": ["abc", "bcd"]}, "overlap"),
         ({"labs": "abcd", "bound": "abc"}, "moved to another circle"),
         ({"labs": "abc", "runs": {"c": "other"}}, "other settings"),
@@ -163,6 +170,38 @@ def test_a_server_cannot_put_its_own_key_in_a_peers_place():
     for offer in (impostor, swapped):
         with pytest.raises(ProtocolError, match="trusted signature"):
             run.labs["a"].share(run.terms.model_copy(update={"offers": run.terms.offers | {"c": offer}}))
+
+
+@pytest.mark.parametrize("own", ["mask_key", "channel_key"])
+@pytest.mark.parametrize("copied", ["mask_key", "channel_key"])
+@pytest.mark.parametrize("top_bit", [0, 0x80])
+def test_a_key_that_repeats_a_peers_in_any_spelling_is_refused(own, copied, top_bit):
+    run = Sum("abc")
+    key = getattr(run.terms.offers["a"], copied)
+    run.reoffer("c", **{own: key[:-1] + bytes([key[-1] ^ top_bit])})
+    with pytest.raises(ProtocolError, match="repeated or unusable"):
+        run.labs["b"].share(run.terms)
+
+
+@pytest.mark.parametrize("own", ["mask_key", "channel_key"])
+@pytest.mark.parametrize("point", [0, 1, 2**255 - 20])
+def test_a_key_of_low_order_is_refused_as_a_fault_of_the_sum(own, point):
+    run = Sum("abc")
+    run.reoffer("c", **{own: point.to_bytes(32, "little")})
+    with pytest.raises(ProtocolError, match="repeated or unusable"):
+        run.labs["b"].share(run.terms)
+
+
+def test_masks_with_two_peers_do_not_cancel_even_if_a_repeated_key_were_let_through(monkeypatch):
+    """Lab b subtracts its masks with a and adds those with c. Its own mask comes off in every sum."""
+    monkeypatch.setattr(Participant, "_check", lambda *_: None)
+    run = Sum("abc")
+    a = run.terms.offers["a"]
+    run.labs["c"].channel_secret = run.labs["a"].channel_secret
+    run.reoffer("c", mask_key=a.mask_key, channel_key=a.channel_key)
+    for name, array in run.share().contribute("b").masked["b"].items():
+        masks.apply(array, masks.derive(run.labs["b"].seed, "own", run.terms.digest, "s", name), add=False)
+        assert (array == run.values["b"][name]).mean() < 0.02
 
 
 def test_shares_are_sealed_for_one_peer():

@@ -77,12 +77,30 @@ def poisoned_labs(honest, number):
     [(2, ["kept", "undone", "undone", "kept"]), (4, ["kept", "kept", "kept", "undone"])],
     ids=["a middle round", "the last round"],
 )
-@pytest.mark.parametrize("honest", ["bc", "abc", "abcde"], ids=["all there", "no whole circle", "other circles"])
+@pytest.mark.parametrize("honest", ["bc", "abcde"], ids=["all there", "other circles"])
 def test_a_collapse_returns_to_the_last_good_round(tmp_path, poisoned, fates, honest):
     labs = poisoned_labs(honest, poisoned)
     run = Scripted(tmp_path, labs, masked=True, away=lambda lab, number: lab == "a" and number > poisoned)
     assert [summary.fate for summary in run.coordinate(rounds=4).history.rounds] == fates
     assert labs["b"].delivered.offsets["net"] == pytest.approx(fates.count("kept") * CHANGE, abs=2e-5)
+
+
+def test_a_collapse_is_undone_once_a_circle_is_whole_again(tmp_path):
+    run = Scripted(tmp_path, poisoned_labs("abc", 2), masked=True, away=lambda *at: at == ("a", 3))
+    assert [s.fate for s in run.coordinate(rounds=5).history.rounds] == ["kept", "undone", "undone", "undone", "kept"]
+
+
+def test_sampled_labs_without_masks_notice_a_collapse_by_their_own_falls(tmp_path):
+    rounds = (
+        Scripted(tmp_path, poisoned_labs("abc", 2)).coordinate(4, lambda n: "bcx" if n < 3 else "abc").history.rounds
+    )
+    assert [summary.fate for summary in rounds] == ["kept", "undone", "undone", "kept"]
+
+
+def test_sampled_labs_under_masks_are_not_judged_by_other_labs_counts(tmp_path):
+    labs = labs_named("abc", score=lambda _: (36, 40)) | labs_named("def", score=lambda _: (5, 40))
+    rounds = Scripted(tmp_path, labs, masked=True).coordinate(3, lambda n: "abc" if n % 2 else "def").history.rounds
+    assert [summary.fate for summary in rounds] == ["kept"] * 3
 
 
 @pytest.mark.parametrize(
@@ -106,7 +124,7 @@ def test_a_backbone_that_too_few_labs_hold_alike_stays_local(tmp_path, capsys):
     labs = labs_named("ab", pins={"net": PIN, "rare": PIN}) | labs_named("c") | labs_named("x", pins={"net": other})
     history = Scripted(tmp_path, labs, masked=True).coordinate().history
     assert history.pins == {"net": PIN}
-    assert history.rounds[0].summed == {array: list("abc") for array in ("fall", "tail/net", "projection/net")}
+    assert history.rounds[0].summed == {array: list("abc") for array in ("tail/net", "projection/net")}
     assert (labs["x"].trained, labs["x"].delivered.offsets) == ([], {})
     assert history.finished == ["a", "b", "c", "x"]
     assert "rare stays local" in capsys.readouterr().err
@@ -114,7 +132,7 @@ def test_a_backbone_that_too_few_labs_hold_alike_stays_local(tmp_path, capsys):
 
 def test_a_tail_that_only_two_labs_train_is_never_summed(tmp_path):
     state = Scripted(tmp_path, labs_named("ab") | labs_named("p", parts=("projection",)), masked=True).coordinate()
-    assert state.history.rounds[0].summed == {array: list("abp") for array in ("fall", "projection/net")}
+    assert state.history.rounds[0].summed == {"projection/net": list("abp")}
     assert state.current.offsets["net"] == pytest.approx([0, 0, -2e-3, 0], abs=1e-5)
 
 

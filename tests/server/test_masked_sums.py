@@ -1,18 +1,22 @@
 """Masked rounds under dropouts, kills and distrust."""
 
+import json
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedleaf_common import names, wire
+from fedleaf_common import files, identity, names, wire
 from fedleaf_common.errors import FedleafError
-from fedleaf_server import checkpoint, cohort
-from scripted import CHANGE, KilledError, Scripted, ScriptedLab, labs_named
+from fedleaf_common.secure_sum import masks
+from fedleaf_server import checkpoint, cohort, masked_sum, rounds
+from scripted import CHANGE, PIN, KilledError, Scripted, ScriptedLab, labs_named
 
 STEPS = ["open", "share", "round", "confirm", "unmask"]
 
@@ -72,6 +76,66 @@ def test_a_server_and_labs_killed_at_any_step_lose_no_round_and_count_none_twice
     assert labs["a"].trained == ([3] if step in ("confirm", "unmask") else [2, 3])
 
 
+def rewrite_in_format_1(folder):
+    for path in folder.glob("*/masking.json"):
+        state = json.loads(path.read_text()) | {"format": 1}
+        del state["protocol"]
+        path.write_text(json.dumps(state))
+    for path in folder.glob("sums/*"):
+        state, arrays = files.load_with_arrays(masked_sum._Collected, path)
+        text = state.model_copy(update={"format": 1}).model_dump_json(exclude={"protocol"})
+        files.save_with_arrays(path, SimpleNamespace(model_dump_json=lambda text=text: text), arrays)
+
+
+@pytest.mark.parametrize(
+    ("killed_at", "fate"),
+    [(("c", "round"), "kept"), (("a", "confirm"), "kept"), (("c", "confirm"), "lost"), (("c", "unmask"), "lost")],
+)
+def test_a_sum_left_under_the_masks_of_protocol_1_is_asked_again_or_lost_but_never_unmasked(tmp_path, killed_at, fate):
+    """A fourth lab is silent in that round, so its masks would have to be taken off."""
+
+    def unbound(array, shared, lab, peer, *purpose):
+        masks.apply(array, masks.derive(shared, *purpose), add=lab < peer)
+
+    def fault(lab, step, number):
+        if number == 2 and (lab, step) == killed_at:
+            raise KilledError
+        return (lab, step, number) == ("d", "round", 2)
+
+    with patch.object(masks, "apply_between", unbound), pytest.raises(KilledError):
+        Scripted(tmp_path, labs_named("abcd"), masked=True, fault=fault).coordinate(3)
+    rewrite_in_format_1(tmp_path)
+    state = Scripted(tmp_path, labs_named("abcd"), masked=True).coordinate(3)
+    fates = [summary.fate for summary in state.history.rounds]
+    assert fates == ["kept", fate, "kept"]
+    assert state.current.offsets["net"] == pytest.approx(fates.count("kept") * CHANGE, abs=2e-5)
+    assert state.history.finished == list("abcd")
+
+
+def test_a_sum_that_was_unmasked_under_protocol_1_is_used(tmp_path):
+    with patch.object(rounds, "_settle", side_effect=KilledError), pytest.raises(KilledError):
+        Scripted(tmp_path, labs_named("abc"), masked=True).coordinate()
+    rewrite_in_format_1(tmp_path)
+    state = Scripted(tmp_path, labs_named("abc"), masked=True).coordinate()
+    assert state.current.offsets["net"] == pytest.approx(2 * CHANGE, abs=1e-5)
+
+
+def test_a_lab_that_offers_an_unusable_key_is_left_out_and_the_others_go_on(tmp_path):
+    run = Scripted(tmp_path, labs_named("abcx"), masked=True)
+    masker, honest = run.labs["x"].masker, run.labs["x"].masker.open
+
+    def open_with_zero_key(*arguments, **options):
+        reply = honest(*arguments, **options)
+        offer = reply.offer.model_copy(update={"mask_key": bytes(32)})
+        signed = offer.model_copy(update={"signature": identity.sign(masker.key, offer.statement)})
+        return reply.model_copy(update={"offer": signed})
+
+    masker.open = open_with_zero_key
+    (summary,) = run.coordinate(1).history.rounds
+    assert summary.summed["tail/net"] == ["a", "b", "c"]
+    assert summary.left_out == {"x": "it offered a key that is repeated or unusable"}
+
+
 @pytest.mark.parametrize("step", STEPS[3:])
 def test_the_unmasking_waits_for_a_lab_that_it_needs(tmp_path, step):
     def fault(lab, at, number):
@@ -99,9 +163,9 @@ def test_counts_are_summed_only_over_whole_circles(tmp_path):
     run = Scripted(
         tmp_path, labs, masked=True, away=lambda *at: at in offline, fault=lambda *at: at == ("e", "round", 4)
     )
-    rounds = run.coordinate(5).history.rounds
-    assert [summary.validation[1] for summary in rounds] == [0b111111, 0b111111, 0b111000, 0, 0b111111]
-    assert [len(summary.summed["tail/net"]) for summary in rounds] == [6, 7, 6, 6, 7]
+    summaries = run.coordinate(5).history.rounds
+    assert [summary.validation[1] for summary in summaries] == [0b111111, 0b111111, 0b111000, 0, 0b111111]
+    assert [len(summary.summed["tail/net"]) for summary in summaries] == [6, 7, 6, 6, 7]
 
 
 def test_a_class_filter_is_sent_only_among_three_labs_that_have_one(tmp_path):
@@ -109,6 +173,14 @@ def test_a_class_filter_is_sent_only_among_three_labs_that_have_one(tmp_path):
         labs = labs_named(naming) | labs_named("x", names_classes=False)
         trained = Scripted(tmp_path / folder, labs, masked=True).coordinate().current.trained
         assert trained.any() == names.in_sketch("a", trained) == (folder == "three")
+
+
+def test_a_circle_gives_no_class_filter_that_lacks_one_of_its_labs(tmp_path):
+    """The filter would speak for a backbone that d does not hold. A run without that backbone would add d's classes."""
+    labs = labs_named("abc", pins={"net": PIN, "more": PIN}) | labs_named("d")
+    state = Scripted(tmp_path, labs, masked=True).coordinate(1)
+    assert (state.history.naming, state.history.rounds[0].counted) == (["net", "more"], list("abcd"))
+    assert not state.current.trained.any()
 
 
 def test_labs_that_keep_failing_do_not_stall_the_others(tmp_path):

@@ -12,7 +12,7 @@ from fedleaf_common import identity
 from fedleaf_common.arrays import Integers
 from fedleaf_common.files import Record
 from fedleaf_common.secure_sum import masks, shamir
-from fedleaf_common.secure_sum.terms import Offer, Terms
+from fedleaf_common.secure_sum.terms import Offer, Terms, with_unsound_keys
 
 _NONCE = bytes(12)
 
@@ -102,9 +102,9 @@ class Participant(Record, frozen=False):
             masked[name] = array = np.zeros_like(arrays[name]) if is_count and not circle else arrays[name].copy()
             masks.apply(array, masks.derive(self.seed, "own", *context, name), add=True)
             for peer in pairs.keys() & set(terms.adding_to(name)):
-                masks.apply(array, masks.derive(pairs[peer], "pair", *context, name), add=self.lab < peer)
+                masks.apply_between(array, pairs[peer], self.lab, peer, "pair", *context, name)
             for peer in mates if is_count else ():
-                masks.apply(array, masks.derive(mates[peer], "circle", *context, name), add=self.lab < peer)
+                masks.apply_between(array, mates[peer], self.lab, peer, "circle", *context, name)
         return masked
 
     def confirm(self, key: identity.PrivateKey, survivors: Sequence[str]) -> bytes:
@@ -125,10 +125,12 @@ class Participant(Record, frozen=False):
             _require(signed and (offer.lab, offer.sum_id) == (peer, self.sum_id), "an offer lacks a trusted signature")
             _require(offer.run == self.run, "a peer was given other settings")
         _require(len({self.keys[peer] for peer in terms.offers}) == len(terms.offers), "two labs have the same key")
+        _require(not with_unsound_keys(terms.offers), "an offer has a key that is repeated or unusable")
         _require(terms.allows(terms.offers), "the sum is over too few labs")
         for circle in terms.circles:
             known = terms.offers.keys() >= set(circle)
             _require(known and len(set(circle)) >= terms.floor, "a circle has too few labs")
+            _require(len(set(circle)) == len(circle), "a circle names a lab twice")
             _require(all(terms.circle_of(peer) == circle for peer in circle), "two circles overlap")
             _require(all(terms.offers[p].circle in ((), circle) for p in circle), "a lab was moved to another circle")
 

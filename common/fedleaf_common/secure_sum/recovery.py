@@ -27,4 +27,4 @@ def unmask(
             pair = masks.agree(secret, terms.offers[peer].mask_key)
             for name, total in totals_with_lab.items():
                 if peer in terms.adding_to(name):
-                    masks.apply(total, masks.derive(pair, "pair", *context, name), add=lab < peer)
+                    masks.apply_between(total, pair, lab, peer, "pair", *context, name)

@@ -1,10 +1,12 @@
 """What the labs of one sum agree on. Every key and signature of the sum depends on all of it."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 
 from pydantic import Field
 
 from fedleaf_common.files import Record
+from fedleaf_common.secure_sum import masks
 from fedleaf_common.updates import MAX_LAB_WEIGHT, MAX_LABS
 
 MIN_LABS = 3
@@ -32,6 +34,13 @@ class Offer(Record):
     @property
     def statement(self) -> bytes:
         return b"fedleaf offer 1\0" + self.model_dump_json(exclude={"signature"}).encode()
+
+
+def with_unsound_keys(offers: Mapping[str, Offer]) -> list[str]:
+    """The labs that offer a key which gives no secret, or which is the same as another key of the sum."""
+    keys = {lab: [masks.canonical(offer.channel_key), masks.canonical(offer.mask_key)] for lab, offer in offers.items()}
+    uses = Counter(key for both in keys.values() for key in both)
+    return [lab for lab, both in keys.items() if any(key is None or uses[key] > 1 for key in both)]
 
 
 class Terms(Record):
