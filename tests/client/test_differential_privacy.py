@@ -1,5 +1,7 @@
+import json
 import shutil
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,8 +13,8 @@ import support
 from fedleaf_client.photos import split
 from fedleaf_client.photos.collection import read_collection
 from fedleaf_client.privacy import dp_sgd, noise
-from fedleaf_client.privacy.accounting import Cost, epsilon_of
-from fedleaf_client.privacy.ledger import Ledger
+from fedleaf_client.privacy.accounting import Cost, epsilon_of, least_noise, order_for
+from fedleaf_client.privacy.ledger import Entry, Ledger
 from fedleaf_client.privacy.releases import Releases
 from fedleaf_client.training.learner import Learner
 from fedleaf_common.errors import FedleafError
@@ -61,12 +63,30 @@ def test_noise_is_gaussian_and_no_seed_repeats_it():
 def test_costs_add_up_as_in_opacus_and_pools_only_between_runs():
     accountant = RDPAccountant()
     accountant.history = [(2.0, 0.1, 50)]
-    assert epsilon_of([Cost("1", "train", 2.0, 0.1)] * 50, 1e-5) == pytest.approx(
-        accountant.get_epsilon(1e-5), rel=0.02
-    )
+    epsilon, order = accountant.get_privacy_spent(delta=1e-5)
+    assert epsilon_of([Cost("1", "train", 2.0, 0.1)] * 50, 1e-5, order) == pytest.approx(epsilon)
     train, validation = Cost("1", "train", 3), Cost("1", "validation", 3)
-    assert epsilon_of([train, validation], 1e-5) == epsilon_of([train], 1e-5)
-    assert epsilon_of([train, validation._replace(run="2")], 1e-5) == epsilon_of([train, train], 1e-5)
+    assert epsilon_of([train, validation], 1e-5, 8) == epsilon_of([train], 1e-5, 8)
+    assert epsilon_of([train, validation._replace(run="2")], 1e-5, 8) == epsilon_of([train, train], 1e-5, 8)
+
+
+def test_the_renyi_order_is_fixed_before_any_release(tmp_path):
+    sampled = Cost("1", "train", 0.75, 0.01)
+    assert epsilon_of([sampled], 1e-5, 6) < 3 < epsilon_of([sampled], 1e-5, order_for(3, 1e-5))
+    with pytest.raises(LabError, match="budget is spent"):
+        Ledger(tmp_path, 3, 1e-5).require(sampled)
+    Ledger(tmp_path, 3, 1e-5).charge("size", Entry(what="size", cost=Cost("1", "train", 2)))
+    assert Ledger(tmp_path, 3, 1e-5).order == order_for(3, 1e-5) == 8
+
+
+def test_a_budget_of_format_1_keeps_what_was_left_of_it(tmp_path):
+    """Half of a large lab's run, planned at the order that suited it."""
+    cost = Cost("1", "train", least_noise(lambda s: [Cost("1", "train", s, 0.01)] * 16, 3, 1e-5, 5), 0.01)
+    entries = {str(n): {"what": f"round {n}", "cost": cost} for n in range(8)}
+    (tmp_path / "budget.json").write_text(json.dumps({"format": 1, "entries": entries}))
+    for number in range(8, 16):
+        Ledger(tmp_path, 3, 1e-5).charge(str(number), Entry(what=f"round {number}", cost=cost))
+    assert 2.9 < Ledger(tmp_path, 3, 1e-5).spend().epsilon <= 3
 
 
 def test_one_photo_moves_the_clipped_sum_by_at_most_the_bound_that_scales_the_noise(learner, monkeypatch):
@@ -105,6 +125,22 @@ def test_a_repeated_question_gets_the_same_answer_and_costs_nothing_more(learner
 
     assert answers() == answers()
     assert [entry.cost.pool for entry in Ledger(tmp_path, 3, 1e-5).entries.values()] == ["train", "train", "validation"]
+
+
+def test_a_round_that_a_crash_left_unpaid_is_sent_only_with_the_noise_that_is_charged(learner, tmp_path, monkeypatch):
+    used, step = [], dp_sgd.step
+    monkeypatch.setattr(dp_sgd, "step", lambda *arguments: used.append(arguments[-1]) or step(*arguments))
+    generous = started(learner, tmp_path, epsilon=8)
+    with patch.object(Ledger, "charge", side_effect=OSError), pytest.raises(OSError):
+        generous.train(weights(learner), 1, {})
+    started(learner, tmp_path, epsilon=3).train(weights(learner), 1, {})
+    assert Ledger(tmp_path, 3, 1e-5).costs[-1].noise == used[-1] > used[0]
+
+
+def test_a_budget_lowered_in_mid_run_is_spread_over_the_remaining_rounds(learner, tmp_path):
+    for number, epsilon in enumerate((4, 3, 3), 1):
+        started(learner, tmp_path, epsilon=epsilon).train(weights(learner, number * 1e-5), number, {})
+    assert 2.97 < Ledger(tmp_path, 3, 1e-5).spend().epsilon <= 3
 
 
 def test_a_run_uses_its_budget_and_then_the_lab_stops_in_this_run_and_the_next(learner, tmp_path):

@@ -2,14 +2,11 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
-import numpy as np
 from opacus.accountants.analysis import rdp
-
-from fedleaf_common.arrays import Floats
 
 Pool = Literal["train", "validation"]
 
@@ -35,29 +32,48 @@ class Cost(NamedTuple):
     rate: float = 1.0
 
 
-def epsilon_of(costs: Iterable[Cost], delta: float) -> float:
-    """Within a run a photo is in one pool only, so the dearer pool counts. It may change pools between runs."""
-    runs: dict[str, dict[Pool, Floats]] = {}
-    for cost, times in Counter(costs).items():
-        pools = runs.setdefault(cost.run, {})
-        pools[cost.pool] = pools.get(cost.pool, 0) + times * _curve(cost.noise, cost.rate)
-    if not runs:
-        return 0.0
-    total = np.sum([np.max(list(pools.values()), axis=0) for pools in runs.values()], axis=0)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Optimal order")  # The bound holds, and is only less tight.
-        return max(0.0, float(rdp.get_privacy_spent(orders=_ORDERS, rdp=total, delta=delta)[0]))
+def order_for(epsilon: float, delta: float, inherited: Sequence[Cost] = ()) -> float:
+    """The Rényi order at which to keep a budget: the one that leaves plain Gaussian releases the most room.
+
+    A release may be chosen in the light of earlier ones, so the order must be fixed before them (Feldman and Zrnic,
+    2021). `inherited` holds those that were made with no order fixed.
+    """
+    return max(_ORDERS, key=lambda order: (epsilon - _to_epsilon(_total(inherited, order), order, delta)) / order)
 
 
-def least_noise(costs_at: Callable[[float], Iterable[Cost]], epsilon: float, delta: float) -> float:
+def epsilon_of(costs: Iterable[Cost], delta: float, order: float) -> float:
+    """What the releases cost together."""
+    total = _total(costs, order)
+    return max(0.0, _to_epsilon(total, order, delta)) if total else 0.0
+
+
+def least_noise(costs_at: Callable[[float], Iterable[Cost]], epsilon: float, delta: float, order: float) -> float:
     """The least noise at which the costs stay within the budget, or MAX_NOISE if none below it does."""
     low, high = 0.1, MAX_NOISE
     while high / low > 1.001:
         middle = (low * high) ** 0.5
-        low, high = (low, middle) if epsilon_of(costs_at(middle), delta) <= epsilon else (middle, high)
+        low, high = (low, middle) if epsilon_of(costs_at(middle), delta, order) <= epsilon else (middle, high)
     return high
 
 
+def _total(costs: Iterable[Cost], order: float) -> float:
+    """The releases' summed Rényi divergence.
+
+    Within a run a photo is in one pool only, so the dearer pool counts. It may change pools between runs.
+    """
+    runs: dict[str, dict[Pool, float]] = {}
+    for cost, times in Counter(costs).items():
+        pools = runs.setdefault(cost.run, {})
+        pools[cost.pool] = pools.get(cost.pool, 0) + times * _divergence(cost.noise, cost.rate, order)
+    return sum(max(pools.values()) for pools in runs.values())
+
+
 @cache
-def _curve(noise: float, rate: float) -> Floats:
-    return np.asarray(rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=_ORDERS))
+def _divergence(noise: float, rate: float, order: float) -> float:
+    return float(rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=[order])[0])
+
+
+def _to_epsilon(divergence: float, order: float, delta: float) -> float:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Optimal order")  # Opacus would like to pick from several.
+        return float(rdp.get_privacy_spent(orders=[order], rdp=[divergence], delta=delta)[0])

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedleaf_client.privacy.accounting import Cost, epsilon_of
+from fedleaf_client.privacy.accounting import Cost, epsilon_of, order_for
 from fedleaf_common import files
 from fedleaf_common.messages import Failure, LabError
 from fedleaf_common.results import Spend
@@ -19,30 +19,38 @@ class Entry(files.Record):
 
 
 class _Book(files.Stored):
+    """The releases in order. The first `inherited` were made under format 1, which fixed no Rényi order; None: all."""
+
+    format: int = 2
     entries: dict[str, Entry]
+    inherited: int | None = None
 
 
 class Ledger:
     def __init__(self, home: Path, epsilon: float, delta: float) -> None:
         self.epsilon, self.delta, self._path = epsilon, delta, home / FILE_NAME
-        self.entries = files.load(_Book, self._path).entries if self._path.exists() else {}
+        book = files.load(_Book, self._path) if self._path.exists() else _Book(entries={})
+        self.entries = book.entries
+        self._inherited = self.costs[: book.inherited]
+        self.order = order_for(epsilon, delta, self._inherited)
 
     @property
     def costs(self) -> list[Cost]:
         return [entry.cost for entry in self.entries.values()]
 
     def spend(self) -> Spend:
-        return Spend(epsilon=epsilon_of(self.costs, self.delta), budget=self.epsilon, delta=self.delta)
+        return Spend(epsilon=epsilon_of(self.costs, self.delta, self.order), budget=self.epsilon, delta=self.delta)
 
     def require(self, cost: Cost) -> None:
-        if epsilon_of([*self.costs, cost], self.delta) > self.epsilon:
+        if epsilon_of([*self.costs, cost], self.delta, self.order) > self.epsilon:
             raise LabError(Failure.BUDGET, self.spent_message())
 
     def charge(self, key: str, entry: Entry) -> Entry:
         """Pay for a release once, however often it is sent. Returns the entry that stands under `key`."""
         if key not in self.entries:
             self.require(entry.cost)
-            files.save(self._path, _Book(entries=self.entries | {key: entry}), secret=True)
+            book = _Book(entries=self.entries | {key: entry}, inherited=len(self._inherited))
+            files.save(self._path, book, secret=True)
             self.entries[key] = entry
         return self.entries[key]
 

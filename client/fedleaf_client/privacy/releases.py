@@ -46,15 +46,17 @@ class Releases:
         dp_sgd.require_photos_apart(learner.workshop)
         rounds, epsilon, delta = learner.workshop.plan.rounds, ledger.epsilon, ledger.delta
         earlier = [cost for cost in ledger.costs if cost.run != run]
-        single = least_noise(lambda s: [*earlier, Cost(run, "train", s)], epsilon, delta)
+        single = least_noise(lambda s: [*earlier, Cost(run, "train", s)], epsilon, delta, ledger.order)
         if single > _USELESS_NOISE:
             raise FedleafError(ledger.spent_message())
         size = self._noisy("size", Cost(run, "train", _SIZE_NOISE * single), (len(self._photos),), sensitivity=1)
         self.photos = size.values[0]
         rate = _ROUND_PHOTOS / max(self.photos, _ROUND_PHOTOS)
         self._counts = Cost(run, "validation", 1.001 * single * math.sqrt(rounds + _REVIEWS))
-        planned = [*earlier, size.cost, *[self._counts] * (rounds + _REVIEWS)]
-        least = least_noise(lambda s: planned + [Cost(run, "train", s, rate)] * rounds, epsilon, delta)
+        paid = [e.cost for e in ledger.entries.values() if e.cost.run == run and e.what.startswith("round ")]
+        planned = [*earlier, size.cost, *paid, *[self._counts] * (rounds + _REVIEWS)]
+        left = max(rounds - len(paid), 1)
+        least = least_noise(lambda s: planned + [Cost(run, "train", s, rate)] * left, epsilon, delta, ledger.order)
         self._round = Cost(run, "train", least, rate)
 
     @property
@@ -67,16 +69,15 @@ class Releases:
     def train(self, offsets: Offsets, number: int, heads: Heads) -> tuple[dict[str, Floats], float]:
         """As `Learner.train`. A round that is asked for again gets the same noisy answer, and is paid for once."""
         question = f"round {number} from {_digest(offsets)}"
-        if not (self._path.exists() and files.load_with_arrays(_Round, self._path)[0].question == question):
+        if not self._has_paid_answer(question):
             self._ledger.require(self._round)
             drawn = noise.uniform(len(self._photos)) < self._round.rate
             sample = [photo for photo, taken in zip(self._photos, drawn, strict=True) if taken]
             steps, loss = dp_sgd.step(self._learner, offsets, heads, sample, number, self._round.noise)
-            files.save_with_arrays(
-                self._path, _Round(question=question, release=secrets.token_hex(8), loss=loss), steps
-            )
+            release = secrets.token_hex(8)
+            files.save_with_arrays(self._path, _Round(question=question, release=release, loss=loss), steps)
+            self._ledger.charge(release, Entry(what=f"round {number}", cost=self._round))
         stored, steps = files.load_with_arrays(_Round, self._path)
-        self._ledger.charge(stored.release, Entry(what=f"round {number}", cost=self._round))
         return {name: np.pad(steps[name], (len(offsets[name]) - len(steps[name]), 0)) for name in offsets}, stored.loss
 
     def counts(self, score: tuple[int, int], offsets: Offsets) -> tuple[int, ...]:
@@ -87,6 +88,16 @@ class Releases:
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)
+
+    def _has_paid_answer(self, question: str) -> bool:
+        """Whether the stored round answers this question and is in the ledger.
+
+        One that a crash left unpaid has never left the lab. It is drawn again, so that its noise is what is charged.
+        """
+        if not self._path.exists():
+            return False
+        stored = files.load_with_arrays(_Round, self._path)[0]
+        return stored.question == question and stored.release in self._ledger.entries
 
     def _noisy(self, what: str, cost: Cost, values: tuple[int, ...], sensitivity: float) -> Entry:
         noisy = np.rint(np.array(values) + noise.gaussian(cost.noise * sensitivity, len(values))).astype(int)
