@@ -6,16 +6,21 @@ from fedleaf_client.deployment.settings import LabSettings
 def disclosure(settings: LabSettings, *, sent_openly: bool) -> list[str]:
     """`sent_openly` means that this home has taken part in a run without differential privacy."""
     labs = "two labs, so the other lab can work out yours" if settings.allow_two_labs else "at least three labs"
+    false_labs = "one false or colluding lab" if settings.allow_two_labs else "two false or colluding labs"
     lines = [
         "This lab will send changes to the shared backbones, pooled validation counts and its rough size.",
         f"  The server sees changes and counts only as masked sums over {labs}.",
-        "  Photos, file names, class names and per-photo scores stay here. sent.log lists all that leaves.",
+        f"  With {false_labs}, the coordinator could read this lab's values. To keep false labs out,",
+        "  join with --only-trusted-peers, and confirm each peer's fingerprint with `fedleaf client trust`.",
+        "  Photos, file names and per-photo scores stay here. sent.log lists all that leaves.",
     ]
     if settings.local_heads:
-        lines.append("  Local heads: nobody can test class names against this lab's work, and it gains less.")
+        lines.append("  Local heads: class names stay here too, and nobody can test them. This lab gains less.")
     else:
         lines += [
-            "  Whoever holds the backbones can test guessed class names, and rebuild a classifier for them.",
+            "  Class names are not sent, but they are no secret. The coordinator can look up each name on a published",
+            "  class list, and see whether this lab or one of the few summed with it has that class.",
+            "  Whoever holds the backbones can also test guessed class names, and rebuild a classifier for them.",
             "  To prevent that, at a cost in accuracy, join with --local-heads.",
         ]
     if settings.epsilon:

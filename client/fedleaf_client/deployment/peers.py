@@ -1,5 +1,6 @@
 """The peers' keys that a lab has pinned. A changed key is used only after someone at the lab accepts it."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,10 +13,17 @@ from fedleaf_common.progress import Progress
 
 
 class PeerKeys(files.Stored, frozen=False):
-    """`waiting` holds the keys that the server gave and the lab has not accepted."""
+    """The keys that the lab has accepted, and those `waiting`, which the server gave and the lab has not accepted.
 
+    `unverified` names the peers that were pinned on the server's word alone. `verifies` means that someone at the lab
+    has confirmed a fingerprint, after which no peer is pinned in that way.
+    """
+
+    format: int = 2
     pinned: dict[str, str] = {}
     waiting: dict[str, str] = {}
+    unverified: list[str] = []
+    verifies: bool = False
 
 
 class Peers:
@@ -28,11 +36,17 @@ class Peers:
         return files.load(PeerKeys, self._path) if self._path.exists() else PeerKeys()
 
     def accept(self, offered: Mapping[str, str], *, pin_new: bool, progress: Progress) -> dict[str, str]:
-        """The offered keys that are pinned, after pinning those of new peers if that is allowed."""
+        """The offered keys that the lab accepts. Without `pin_new`, those are only the verified ones."""
         with self._edit() as peers:
+            if not pin_new:
+                peers.pinned = {lab: key for lab, key in peers.pinned.items() if lab not in peers.unverified}
+                peers.unverified = []
+            known = set(map(_spelling, peers.pinned))
             for lab, key in offered.items():
-                if lab not in peers.pinned and pin_new:
+                if pin_new and not peers.verifies and _spelling(lab) not in known:
+                    known.add(_spelling(lab))
                     peers.pinned[lab] = key
+                    peers.unverified.append(lab)
                     peers.waiting.pop(lab, None)
                     progress.note(f"Peer {lab}: key {identity.fingerprint(key)}, now pinned.")
                 elif key not in (peers.pinned.get(lab), peers.waiting.get(lab)):
@@ -44,18 +58,27 @@ class Peers:
         return {lab: key for lab, key in offered.items() if peers.pinned.get(lab) == key}
 
     def trust(self, name: str, fingerprint: str) -> str:
+        """Pin the key with this fingerprint, among those seen under this name in any spelling. Returns its lab."""
         with self._edit() as peers:
-            keys = peers.pinned | peers.waiting
-            lab = name if name in keys else next((lab for lab in keys if lab.casefold() == name.casefold()), None)
-            if lab is None:
-                raise FedleafError(f"This lab has seen no peer {name}. It knows: {', '.join(keys) or 'none yet'}.")
-            if names.normalise(fingerprint.replace(":", "")) != names.normalise(identity.fingerprint(keys[lab])):
+            seen = [*peers.pinned.items(), *peers.waiting.items()]
+            named = [(lab, key) for lab, key in seen if _spelling(lab) == _spelling(name)]
+            if not named:
+                known = ", ".join(peers.pinned | peers.waiting) or "none yet"
+                raise FedleafError(f"This lab has seen no peer {name}. It knows: {known}.")
+            matching = [
+                (lab, key) for lab, key in named if _spelling(identity.fingerprint(key)) == _spelling(fingerprint)
+            ]
+            if not matching:
                 raise FedleafError(
-                    f"That is not the fingerprint of the key that the server gives for {lab}. Check it for typing "
+                    f"That is not the fingerprint of the key that the server gives for {name}. Check it for typing "
                     "mistakes. If it is right, the key is not theirs: tell the coordinator and the other labs."
                 )
-            peers.pinned[lab] = keys[lab]
-            peers.waiting.pop(lab, None)
+            lab, key = matching[0]
+            peers.pinned[lab] = key
+            if peers.waiting.get(lab) == key:
+                del peers.waiting[lab]
+            peers.unverified = [other for other in peers.unverified if other != lab]
+            peers.verifies = True
         return lab
 
     @contextmanager
@@ -66,3 +89,8 @@ class Peers:
             yield peers
             if peers != before:
                 files.save(self._path, peers)
+
+
+def _spelling(text: str) -> str:
+    """What a reader would go by: the text without case, spaces, punctuation or invisible characters."""
+    return "".join(c for c in names.normalise(text) if unicodedata.category(c)[0] not in "PC")

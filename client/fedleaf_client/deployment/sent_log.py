@@ -1,7 +1,8 @@
-"""A lab's readable record of all that it sent. Each line is written before its message leaves."""
+"""A lab's readable record of all that it sent. Each line is on disk before its message leaves."""
 
 import hashlib
 import json
+import os
 from datetime import datetime
 from pathlib import Path
 
@@ -37,6 +38,8 @@ class SentLog:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(_HEADER if file.tell() == 0 else "")
             file.write(f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S%z}  {kind}  {content}\n")
+            file.flush()
+            os.fsync(file.fileno())
 
     def reply(self, message: Message) -> None:
         kind = message.metadata.message_type if message.metadata.message_type in _MEANINGS else "unknown"
