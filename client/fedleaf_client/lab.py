@@ -164,6 +164,7 @@ class Lab:
                 exporter=self.exporter,
                 generated=self.generated,
                 privacy=self.privacy.spend() if self.privacy else None,
+                rounds=request.rounds,
             )
         self.on_finish(request)
         for kind in _KINDS:

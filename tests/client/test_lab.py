@@ -45,7 +45,7 @@ def learner(tmp_path_factory):
     photos = split.split(read_collection(make_lab(root / "lab", CLASSES[:2], train=10, test=1), Progress()))
     recipe = Recipe(members=[{"backbone": MOBILENET, "size": 64}], training={"min_steps": 1, "max_steps": 1})
     workshop = support.workshop(recipe, root / "cache", rounds=ROUNDS, alone=False, bfloat16=False)
-    return Learner(replace(photos, spends=False), workshop)
+    return Learner(photos, workshop)
 
 
 class Server:
