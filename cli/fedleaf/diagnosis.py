@@ -12,7 +12,7 @@ from typer import Argument, Option
 import fedleaf
 from fedleaf import output
 from fedleaf.shared import Json, group
-from fedleaf_client.diagnosis.terminal import escaped
+from fedleaf_common.display import one_line, visible
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.reports.wording import percent
@@ -45,11 +45,11 @@ def predict(
     if as_json:
         output.write_json(diagnoses)
     elif as_csv:
-        sys.stdout.write(wording.csv_text(diagnoses, loaded.labels, escaped if sys.stdout.isatty() else str))
+        sys.stdout.write(wording.csv_text(diagnoses, loaded.labels, one_line if sys.stdout.isatty() else str))
     else:
         output.show_diagnoses(diagnoses)
     if unread:
-        raise FedleafError("\n".join(escaped(str(error)) for error in unread))
+        raise FedleafError("\n".join(one_line(str(error)) for error in unread))
 
 
 @app.command()
@@ -97,5 +97,5 @@ def _load(path: Path) -> "Model":
 
     model = fedleaf.load(path)
     for line in warnings(model.metadata):
-        print(line, file=sys.stderr)
+        print(visible(line), file=sys.stderr)
     return model

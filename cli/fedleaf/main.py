@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +18,7 @@ from fedleaf.shared import (
 )
 from fedleaf_common import files
 from fedleaf_common.class_list import read_class_list
+from fedleaf_common.display import visible
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.recipe import ECNN
@@ -59,12 +61,12 @@ def inspect(
     place = page.place_for(photos, out) if out or not as_json else None
     inspection = findings.inspect(photos, crop, read_class_list(classes).classes if classes else (), Progress())
     if as_json:
-        print(inspection.findings.model_dump_json(indent=1))
+        output.say(inspection.findings.model_dump_json(indent=1))
     else:
         output.show_inspection(inspection)
     if place:
         files.write_atomically(place, page.render(inspection).encode())
-        print(f"Contact sheets: {place}", file=sys.stderr if as_json else sys.stdout)
+        print(visible(f"Contact sheets: {place}"), file=sys.stderr if as_json else sys.stdout)
     if inspection.findings.problem:
         raise FedleafError(inspection.findings.problem)
 
@@ -80,14 +82,15 @@ def save_weights(folder: Annotated[Path, Argument(metavar="DIR")], recipe: Recip
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # Of broken tags beside sound pixels.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     try:
         app(prog_name="fedleaf")
     except FedleafError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(visible(f"Error: {error}"))
     except ModuleNotFoundError as error:
         sys.exit(f"Error: This command needs {error.name}, which is missing. Run `pip install .` in fedleaf's folder.")
     except OSError as error:
-        where = f" ({error.filename})" if error.filename else ""
+        where = visible(f" ({error.filename})") if error.filename else ""
         sys.exit(f"Error: {error.strerror or error}{where}. Check the path, its permissions and the free disk space.")

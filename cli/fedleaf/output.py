@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from fedleaf_client.diagnosis.terminal import escaped
+from fedleaf_common.display import one_line, visible
 from fedleaf_common.reports import server_wording, wording
 from fedleaf_common.reports.wording import percent, points
 from fedleaf_common.results import Comparison, Results, ServerResults
@@ -23,29 +23,34 @@ if TYPE_CHECKING:
     from fedleaf_simulations.bench.records import Bench
 
 
+def say(text: str) -> None:
+    """Print a line that may hold users' names."""
+    print(visible(text))
+
+
 def show_run(results: Results, out: Path) -> None:
     _show_results(results)
-    print(f"Report: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
+    say(f"Report: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
 
 
 def show_lab(results: Results, home: Path, run: Path) -> None:
     _show_results(results)
     if results.succession:
-        print(f"{wording.succession(results.succession)} This run's model is {run / 'model.onnx'}.")
-    print(f"Report: {home / 'report.html'}\nModel: {home / 'model.onnx'}")
+        say(f"{wording.succession(results.succession)} This run's model is {run / 'model.onnx'}.")
+    say(f"Report: {home / 'report.html'}\nModel: {home / 'model.onnx'}")
 
 
 def show_server(results: ServerResults) -> None:
-    print(server_wording.state(results))
+    say(server_wording.state(results))
     rows = [
         [name, server_wording.lab_state(lab), str(lab.rounds), decimal(lab.upload_bytes), decimal(lab.download_bytes)]
         for name, lab in results.labs.items()
     ]
     table(["Lab", "State", "Rounds", "Sent", "Received"], rows)
     if scores := server_wording.scores(results):
-        print("Summed validation accuracy after round " + ", ".join(f"{n}: {percent(s)}" for n, s in scores.items()))
+        say("Summed validation accuracy after round " + ", ".join(f"{n}: {percent(s)}" for n, s in scores.items()))
     for line in server_wording.cautions(results):
-        print(line)
+        say(line)
 
 
 def _show_results(results: Results) -> None:
@@ -58,8 +63,8 @@ def _show_results(results: Results) -> None:
     table(["Lab", "Federated", "Alone", "Points (95% interval)", "Exported"], rows)
     for name, lab in results.labs.items():
         for line in wording.cautions(lab):
-            print(escaped(f"{name}: {line}"))
-    print(wording.overall(results))
+            print(one_line(f"{name}: {line}"))
+    say(wording.overall(results))
 
 
 def show_comparison(comparison: Comparison, out: Path) -> None:
@@ -68,7 +73,7 @@ def show_comparison(comparison: Comparison, out: Path) -> None:
         for name, row in comparison.rows.items()
     ]
     table(["", "Accuracy", "Deviation", "Macro-F1", "Seconds"], rows)
-    print(f"{wording.significance(comparison)}\nTable and plot: {out / 'comparison.html'}")
+    say(f"{wording.significance(comparison)}\nTable and plot: {out / 'comparison.html'}")
 
 
 def show_bench(bench: "Bench") -> None:
@@ -87,22 +92,24 @@ def show_bench(bench: "Bench") -> None:
         ["Last accuracy", percent(bench.ours.accuracy[-1]), percent(bench.peer.accuracy[-1]), ""],
     ]
     table([f"{bench.labs} labs, {bench.training_photos} training photos", "fedleaf", "Peer", "Times faster"], rows)
-    print(f"The peer ran on {bench.peer_runtime}, and did best at a learning rate of {bench.peer_rate:g}.")
-    print(
+    say(f"The peer ran on {bench.peer_runtime}, and did best at a learning rate of {bench.peer_rate:g}.")
+    say(
         f"fedleaf ran on {bench.ours.hardware}. Of a round, {percent(bench.bare_share)} is bare forward and backward "
         f"passes, and {percent(bench.coordination_share)} coordination, copying and averaging."
     )
     masked = f" A masked round takes {bench.ours.masked_seconds:.2f} seconds." if bench.ours.masked_seconds else ""
     sent, received = decimal(bench.ours.upload_bytes), decimal(bench.ours.download_bytes)
-    print(f"In a round, a lab sends {sent} and receives {received}.{masked}")
+    say(f"In a round, a lab sends {sent} and receives {received}.{masked}")
 
 
 def show_areas(segmented: Sequence["Segmented"]) -> None:
+    from fedleaf_client.pictures.segmentation import DOUBTS
+
     for row in segmented:
-        area = "no leaf outline found" if row.affected is None else f"{percent(row.affected)} affected"
-        print(f"{escaped(row.photo)}: {area}")
-    if any(row.affected is None for row in segmented):
-        print("An outline needs one leaf on a plain background. Without one, the mask is all leaf and has no area.")
+        answer = f"no area: {DOUBTS[row.doubt]}" if row.doubt else f"{percent(row.affected)} affected"
+        say(f"{row.photo}: {answer}")
+    if any(row.doubt for row in segmented):
+        say("An area needs one whole leaf, flat on plain white or grey paper, without a hard shadow.")
 
 
 def show_inspection(inspection: "Inspection") -> None:
@@ -110,17 +117,17 @@ def show_inspection(inspection: "Inspection") -> None:
     from fedleaf_client.photos.collection import skipped_notes
 
     found, lab = inspection.findings, inspection.collection
-    print(escaped(f"{found.lab}: {words.headline(found)}"))
+    print(one_line(f"{found.lab}: {words.headline(found)}"))
     rows = [[label, str(count), *map(str, found.sides[label].values())] for label, count in found.classes.items()]
     table(["Class", "Photos", "Train", "Validation", "Test"], rows)
     for line in (*skipped_notes(lab.skipped, lab.root), *words.cautions(found), words.background(found)):
-        print(f"- {escaped(line)}")
+        say(f"- {one_line(line)}")
 
 
 def show_evaluation(evaluation: "Assessment") -> None:
     low, high = map(percent, evaluation.accuracy_interval)
-    print(f"Accuracy {percent(evaluation.accuracy)} on {evaluation.photos} photos (95% interval {low} to {high})")
-    print(f"Macro-F1 {percent(evaluation.macro_f1)}\n{wording.confidence(evaluation)}")
+    say(f"Accuracy {percent(evaluation.accuracy)} on {evaluation.photos} photos (95% interval {low} to {high})")
+    say(f"Macro-F1 {percent(evaluation.macro_f1)}\n{wording.confidence(evaluation)}")
     rows = [
         [label, str(figures.photos), *map(percent, (figures.precision, figures.recall, figures.f1))]
         for label, figures in evaluation.per_class.items()
@@ -133,9 +140,9 @@ def show_evaluation(evaluation: "Assessment") -> None:
 def show_coverage(assessment: "Assessment") -> None:
     """Which photos the figures leave out, and which they may wrongly include."""
     if assessment.left_out:
-        print(f"Left out: training photos, with their copies and plots ({assessment.left_out}).")
+        say(f"Left out: training photos, with their copies and plots ({assessment.left_out}).")
     if not assessment.training_known:
-        print(
+        say(
             "Which photos this model trained on is not known here, and any of them make the figures too high. "
             "To leave them out, run this command from the folder of its run, or from its lab's home."
         )
@@ -143,16 +150,16 @@ def show_coverage(assessment: "Assessment") -> None:
         line = f"{name} is not one of the model's classes, and is not in the figures."
         line += f" It declined {unknown.declined} of {unknown.photos} ({percent(unknown.declined / unknown.photos)})"
         taken_for = ", ".join(f"{count} for {label}" for label, count in unknown.taken_for.items())
-        print(escaped(f"{line}, and took {taken_for}." if taken_for else f"{line}."))
+        print(one_line(f"{line}, and took {taken_for}." if taken_for else f"{line}."))
 
 
 def show_diagnoses(diagnoses: Sequence["Diagnosis"]) -> None:
     from fedleaf_client.diagnosis.wording import evidence, sentence
 
     for diagnosis in diagnoses:
-        print(escaped(f"{diagnosis.photo}: {sentence(diagnosis)}"))
+        print(one_line(f"{diagnosis.photo}: {sentence(diagnosis)}"))
         for line in evidence(diagnosis.plant) if diagnosis.plant else ():
-            print(f"  {escaped(line)}")
+            print(f"  {one_line(line)}")
 
 
 def write_json(diagnoses: Sequence["Diagnosis"]) -> None:
@@ -163,5 +170,5 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     columns = [Column(headers[0], overflow="fold"), *(Column(header, justify="right") for header in headers[1:])]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(escaped, row))
+        table.add_row(*map(one_line, row))
     Console(markup=False, highlight=False, emoji=False).print(table)

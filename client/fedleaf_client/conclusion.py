@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedleaf_client import verdict
-from fedleaf_client.diagnosis import answers
+from fedleaf_client.diagnosis import answers, origin
 from fedleaf_client.diagnosis.metadata import Metadata, ModelClass, Tested
 from fedleaf_client.ensemble import Ensemble, choose_fusion
 from fedleaf_client.inspection.background import check_background
@@ -34,7 +34,7 @@ class HeldOut(files.Stored):
 def conclude(
     ensembles: dict[Kind, Ensemble],
     tuning: Tuning,
-    rounds: Sequence[RoundSummary] = (),
+    rounds: Sequence[RoundSummary],
     *,
     home: Path,
     exporter: Exporter | None,
@@ -124,6 +124,8 @@ def conclude(
         background=background,
     )
     files.save(home / OUTCOME_FILE, outcome)
+    if exporter:
+        origin.remember(home / MODEL_FILE, home)
 
 
 def _photos_used(ensemble: Ensemble, kind: Kind, rounds: Sequence[RoundSummary]) -> int | None:

@@ -59,7 +59,5 @@ def _row(photo: Photo, viewer: Viewer, recipe: Recipe) -> list[tuple[str, Image.
     cells += [(f"augmented: {recipe.augmentation.kind}", viewer.pixels(photo, number)) for number in views]
     found = segment(np.asarray(picture))
     marked = to_input(overlays.overlay(np.asarray(picture), found), _CELL)
-    cells.append(
-        ("no leaf outline found" if found.affected is None else f"lesions: {found.affected:.1%} of leaf", marked)
-    )
+    cells.append(("lesions: not measured" if found.doubt else f"lesions: {found.affected:.1%} of leaf", marked))
     return [(caption, Image.fromarray(pixels)) for caption, pixels in cells]

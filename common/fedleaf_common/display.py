@@ -11,3 +11,8 @@ def visible(text: str) -> str:
     Tabs and line ends stay, and so do the joiners and direction marks that Persian, Hindi or Hebrew need.
     """
     return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def one_line(text: str) -> str:
+    """As `visible`, for a name that must not pass for several lines or cells."""
+    return visible(text).replace("\n", "\\n").replace("\t", "\\t")

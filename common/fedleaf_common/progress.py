@@ -1,6 +1,5 @@
 """Progress on stderr: bars in a terminal, and occasional plain lines in a log."""
 
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +9,9 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
+from fedleaf_common.display import visible
+
 _LOG_INTERVAL_S = 15
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Advance(Protocol):
@@ -37,12 +37,12 @@ class Progress:
 
     def note(self, text: str) -> None:
         """Print a line. It may quote another machine, so nothing in it can steer the terminal."""
-        self._console.print(_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text))
+        self._console.print(visible(text))
 
     @contextmanager
     def bar(self, description: str, total: int, done: int = 0) -> Iterator[Advance]:
         """Show a bar while the block runs, and yield the function that moves it on. Bars may nest."""
-        task_id = self._bars.add_task(description, total=total, completed=done)
+        task_id = self._bars.add_task(visible(description), total=total, completed=done)
         task = self._bars.tasks[-1]
 
         def advance(steps: int = 1) -> None:

@@ -220,10 +220,10 @@ def test_control_characters_in_a_models_classes_do_not_reach_the_terminal(fedlea
         out = fedleaf(*command.split(), model, photos)[1]
         assert "title" in out
         assert out.replace("\n", "").isprintable()
-    assert fedleaf("evaluate", model, photos)[1].count("green\\x1b]0;title\\x07") == 2
+    assert fedleaf("evaluate", model, photos)[1].count("green\\u001b]0;title\\u0007") == 2
     assert json.loads(fedleaf("predict", model, photos, "--json")[1])[0]["label"] == labels["green"]
     shutil.rmtree(photos / "green")
-    assert "red\\x9b2J" in fedleaf("evaluate", model, photos)[0]
+    assert "red\\u009b2J" in fedleaf("evaluate", model, photos)[0]
 
 
 def test_damaged_foreign_and_newer_models_are_named_as_such(fedleaf, model, tests, tmp_path):

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
-from support import fill, noise, put
+from support import cli, fill, noise, put
 
 
 def findings(fedleaf, *arguments):
@@ -76,3 +76,15 @@ def test_the_page_is_never_written_among_photos_or_over_another_file(fedleaf, tm
     (tmp_path / "mine.html").write_text("mine")
     assert "already exists" in fedleaf("inspect", ".", "--out", tmp_path / "mine.html")[0]
     assert "inside the photo folder" in fedleaf("inspect", ".", "--out", "page.html")[0]
+
+
+def test_control_characters_in_names_reach_neither_the_terminal_nor_the_page(tmp_path):
+    odd = "\x1b[2J\x9b\u202e"
+    lab = fill(tmp_path / f"lab{odd}", {f"rust{odd}": 2, "healthy": 2})
+    (lab / "healthy" / f"broken{odd}.jpg").write_text("no picture")
+    page = tmp_path / "page.html"
+    printed, refused = cli("inspect", lab, "--out", page), cli("inspect", lab / "missing")
+    shown = [printed.stdout, refused.stderr, page.read_text("utf-8")]
+    for text in shown:
+        assert "\\u202e" in text
+        assert not {*text} & {*"\x1b\x9b\u202e"}

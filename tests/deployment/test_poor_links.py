@@ -193,4 +193,4 @@ def test_pieces_that_repeat_overlap_or_leave_gaps_never_garble_a_reply(content, 
 
 def test_a_note_cannot_steer_the_terminal(capsys):
     Progress().note("red\x1b[31m\x9b\r\nnext")
-    assert capsys.readouterr().err == "red\ufffd[31m\ufffd\ufffd\nnext\n"
+    assert capsys.readouterr().err == "red\\u001b[31m\\u009b\\u000d\nnext\n"

@@ -206,8 +206,11 @@ def test_a_lab_keeps_its_earlier_model_and_replaces_it_only_with_one_no_worse(se
         assert digest(home / "model.onnx") == models[outcome["right_now"] >= outcome["right_before"]]
 
 
-def test_repeating_the_commands_of_a_complete_run_changes_nothing(second):
+def test_repeating_the_commands_of_a_complete_run_only_mends_a_damaged_model(second):
     site, model = second.site, digest(second.site.home("north") / "model.onnx")
     assert "already complete" in site.start().ends()
-    assert "The last run is complete" in site.join("north").ends()
+    os.truncate(site.home("north") / "model.onnx", 10**6)
+    output = site.join("north").ends()
+    assert "The last run is complete" in output
+    assert "was gone or damaged" in output
     assert (site.status().run, digest(site.home("north") / "model.onnx")) == (2, model)

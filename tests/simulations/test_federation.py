@@ -51,12 +51,12 @@ def test_a_class_that_no_lab_trained_is_named_and_cannot_be_predicted(federation
     assert "never predicts them: aardvark wilt" in (federation.out / "report.html").read_text()
 
 
-def test_validation_photos_are_scored_only_until_they_are_trained_on(federation):
+def test_every_training_photo_is_used_and_validation_photos_stay_unseen_to_the_end(federation):
     west = federation.results.labs["west"]
     assert not west.trained_on_validation
     assert west.photos_used == sum(info.train for info in west.classes.values())
     for curve in west.curves.values():
-        assert [number for number, point in curve.items() if point.accuracy is not None] == [1, 2, 3, 4]
+        assert [number for number, point in curve.items() if point.accuracy is not None] == [1, 2, 3, 4, 5, 6]
 
 
 def test_the_report_is_offline_leads_with_the_verdict_and_keeps_names_as_text(federation):

@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,9 +11,11 @@ import onnxruntime
 import pytest
 import torch
 from filelock import FileLock
+from PIL import ImageOps
 
 import fedleaf
 from fedleaf_client import conclusion, verdict
+from fedleaf_client.diagnosis.wording import warnings
 from fedleaf_client.photos import split
 from fedleaf_client.training.learner import Learner
 from fedleaf_common.config import Settings
@@ -21,7 +24,7 @@ from fedleaf_common.progress import Progress
 from fedleaf_server.checkpoint import FILE_NAME, Checkpoint
 from fedleaf_simulations import staging
 from processes import Process
-from support import CLASSES, MOBILENET, RESNET, cli, command, make_lab, put, run, small_recipe
+from support import CLASSES, MOBILENET, RESNET, cli, command, make_lab, noise, put, run, small_recipe
 
 ROUNDS = 8
 
@@ -135,12 +138,36 @@ def test_next_season_starts_from_the_earlier_backbones_and_recipe(unbroken, tmp_
         run([north], tmp_path / "other", small_recipe(tmp_path / "r.toml", RESNET), start_from=unbroken.out)
 
 
-def test_one_lab_alone_works_and_its_federation_matches_its_yardstick(unbroken, recipe, tmp_path):
-    results = run(unbroken.labs[:1], tmp_path, recipe, rounds=3)
-    curves = results.labs["north"].curves
-    assert [summary.server_steps[MOBILENET] for summary in results.rounds] == pytest.approx([1, 1, 1])
+@pytest.fixture(scope="module")
+def lone(tmp_path_factory):
+    """One lab, with more photos than three rounds of `max_steps` show, and a border that gives each class away."""
+    root = tmp_path_factory.mktemp("lone")
+    for number in range(80):
+        shade = (100 + 60 * (number % 2),) * 3
+        put(root / "north" / "ab"[number % 2] / f"{number}.png", ImageOps.expand(noise(number, side=40), 12, shade))
+    recipe = Path(small_recipe(root / "recipe.toml"))
+    recipe.write_text(recipe.read_text() + "[training]\nbatch_size = 4\nmin_steps = 1\nmax_steps = 2\n")
+    return SimpleNamespace(out=root / "run", results=run([root / "north"], root / "run", str(recipe), rounds=3))
+
+
+def test_one_lab_alone_works_and_its_federation_matches_its_yardstick(lone):
+    curves = lone.results.labs["north"].curves
+    assert [summary.server_steps[MOBILENET] for summary in lone.results.rounds] == pytest.approx([1, 1, 1])
     assert curves["federated"][3].loss == pytest.approx(curves["alone"][3].loss, abs=0.02)
-    assert (tmp_path / "labs" / "north" / "model.onnx").exists()
+
+
+def test_a_lab_trains_on_more_photos_than_max_steps_allow_and_the_report_counts_them(lone):
+    lab = lone.results.labs["north"]
+    assert lab.photos_used == sum(info.train for info in lab.classes.values()) > 3 * 2 * 4
+    assert f"It trained on all {lab.photos_used} of" in (lone.out / "report.html").read_text()
+
+
+def test_a_telling_background_is_in_the_report_and_travels_with_the_model(lone, unbroken):
+    for made, telling in ((lone, True), (unbroken, False)):
+        top, card = (made.out / "report.html").read_text().split("Model card")[:2]
+        metadata = fedleaf.load(made.out / "labs" / "north" / "model.onnx").metadata
+        said = ("background gives the class away" in text for text in (top, " ".join(warnings(metadata))))
+        assert [*said, "backgrounds give their class away" in card] == [telling] * 3
 
 
 def test_a_lab_that_diverges_once_is_left_out_once_and_alone_can_be_exported(unbroken, recipe, tmp_path, monkeypatch):

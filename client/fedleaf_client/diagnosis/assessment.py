@@ -11,10 +11,10 @@ from fedleaf_client.diagnosis import origin
 from fedleaf_client.diagnosis.answers import is_sure
 from fedleaf_client.diagnosis.metadata import ModelClass
 from fedleaf_client.diagnosis.model import Model
-from fedleaf_client.diagnosis.terminal import escaped
 from fedleaf_client.photos import layout, survey
 from fedleaf_client.photos.collection import Photo, grouped_photos, read_photos, skipped_notes
 from fedleaf_client.photos.filing import Side, split_crop
+from fedleaf_common.display import one_line
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.evaluation import Assessment, UnknownClass, evaluate
 from fedleaf_common.names import normalise
@@ -55,7 +55,7 @@ def sample(model: Model, path: Path, progress: Progress) -> Sample:
     photos, unread = read_photos(root, filing.photos, labels, progress)
     progress.note(f"Scoring the {'' if side == 'train' else f'{side} '}photos of {path}.")
     for note in (*skipped_notes([*filing.skipped, *unread], root), *filing.notes):
-        progress.note(escaped(note))
+        progress.note(one_line(note))
     offered = [photo for photo in photos if photo.side == side]
     if not any(photo.label < len(classes) for photo in offered):
         raise FedleafError(f"{path} has no class folder with photos that can be scored. {layout.advice(filing)}")
@@ -132,7 +132,7 @@ def _classes(model: Model) -> list[ModelClass]:
 
 
 def _listed(classes: Sequence[ModelClass]) -> str:
-    return escaped(", ".join(known.label for known in classes))
+    return one_line(", ".join(known.label for known in classes))
 
 
 def _matches(name: str, classes: Sequence[ModelClass]) -> list[int]:
@@ -142,7 +142,7 @@ def _matches(name: str, classes: Sequence[ModelClass]) -> list[int]:
 def _label(name: str, classes: Sequence[ModelClass], path: Path) -> int:
     if len(matches := _matches(name, classes)) != 1:
         raise FedleafError(
-            f"{escaped(name)}, in {path}, could be several of the model's classes. "
+            f"{one_line(name)}, in {path}, could be several of the model's classes. "
             f"Rename it to one of: {_listed([classes[match] for match in matches])}."
         )
     return matches[0]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from fedleaf_client.diagnosis.answers import Diagnosis, Doubt, Plant
 from fedleaf_client.diagnosis.metadata import Metadata
-from fedleaf_client.diagnosis.terminal import escaped
 from fedleaf_common import sheets
-from fedleaf_common.reports.wording import percent
+from fedleaf_common.display import one_line
+from fedleaf_common.reports.wording import TELLING_BACKGROUND, percent
 
 DOUBTS: dict[Doubt, str] = {
     "unfamiliar": "This is unlike the photos that the model learned from: another crop, no leaf, or a poor photo.",
@@ -56,6 +56,7 @@ def warnings(metadata: Metadata) -> list[str]:
         "This model had too few photos to learn how the crop looks, so it is never sure.": (
             metadata.safeguards and not metadata.safeguards.familiar_photos
         ),
+        TELLING_BACKGROUND: metadata.telling_background,
     }
     return [line for line, holds in lines.items() if holds]
 
@@ -74,16 +75,16 @@ def csv_text(diagnoses: Sequence[Diagnosis], labels: Sequence[str], shown: Calla
     plant_columns = ["rests_on", "out_of", "seen_on", "set_aside"] if any(d.plant for d in diagnoses) else []
     header = [
         *("photo", "label", "sure"),
-        *(f"p({escaped(label)})" for label in labels),
+        *(f"p({one_line(label)})" for label in labels),
         *("doubt", "unverified", "affected", "error"),
         *plant_columns,
     ]
     rows = (
         [
-            *(d.photo, escaped(d.label or ""), str(d.sure).lower()),
+            *(d.photo, one_line(d.label or ""), str(d.sure).lower()),
             *(number(d.probabilities.get(label)) for label in labels),
             *(d.doubt or "", str(d.unverified).lower(), number(d.affected), d.error or ""),
-            *map(escaped, about(d.plant)),
+            *map(one_line, about(d.plant)),
         ]
         for d in diagnoses
     )

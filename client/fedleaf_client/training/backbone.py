@@ -42,7 +42,7 @@ class Backbone(nn.Module):
             raise FedleafError(f"The projection of {member.backbone} alone has {fixed} weights. Raise its max_weights.")
         nn.init.zeros_(self.projection.weight)
         nn.init.zeros_(self.projection.bias)
-        self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last).eval()
         self._shared = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         self._pretrained = self._flat()
         self.pin = Pin(

@@ -135,11 +135,9 @@ def learning_curve(lab: LabResult, rounds: int, figure: str) -> str | None:
 def summed_scores(scores: Mapping[int, float], rounds: int) -> str | None:
     def draw(axes: Axes) -> None:
         axes.plot(list(scores), list(scores.values()), marker=".", color=_COLOURS["federated"])
-        axes.axvspan(schedule.held_out_rounds(rounds) + 0.5, rounds + 0.5, color="#f0f0ea", label="finishing rounds")
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.set(xlim=(min(scores) - 0.5, rounds + 0.5), ylim=(0, 1.03), xlabel="After round")
-        axes.legend(loc="lower left")
 
     return _chart(draw, 8, 2.8) if scores else None
 

@@ -2,6 +2,7 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fedleaf_common.display import visible
 from fedleaf_common.reports import wording
 
 
@@ -9,6 +10,7 @@ def fill(template: str, **values: object) -> str:
     environment = Environment(
         loader=PackageLoader("fedleaf_common.reports", ""),
         autoescape=True,
+        finalize=lambda value: visible(value) if type(value) is str else value,  # Markup was filled in already.
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
