@@ -11,7 +11,7 @@ from fedleaf_common.seeds import derive_seed
 
 
 def round_size(photos: int, training: Training, rounds: int) -> tuple[int, int]:
-    """A round's steps, and the photos that they show in all. The run's `rounds` show every photo at least once."""
+    """A round's batches, and the photos that they show in all. The run's `rounds` show every photo at least once."""
     one_pass = math.ceil(photos / training.batch_size)
     steps = max(min(one_pass, training.max_steps), training.min_steps, math.ceil(one_pass / rounds))
     return steps, photos if steps == one_pass else steps * min(training.batch_size, photos)

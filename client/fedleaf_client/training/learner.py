@@ -157,19 +157,21 @@ class Learner:
         starts = [(w, w.detach().clone()) for w in backbone.parameters() if w.requires_grad] if proximal else []
         gains = {m.change: m.gain for m in backbone.modules() if isinstance(m, Narrowed)} if proximal else {}
         losses = []
-        for batch in batches:
-            embedding = self.embed(name, batch)
-            kept = (torch.rand(embedding.shape, generator=chance) >= training.dropout).to(embedding.device)
-            logits = backbone.projection(embedding * kept / (1 - training.dropout)) @ head[self.own].T
-            targets = torch.tensor([self.own.index(view.photo.label) for view in batch], device=logits.device)
-            loss = nn.functional.cross_entropy(logits, targets, label_smoothing=training.label_smoothing)
-            loss.backward()  # type: ignore[no-untyped-call]
+        # A large lab adds several batches up in each step: more steps would go further than clipping lets a change go.
+        for step in np.array_split(np.arange(len(batches)), min(len(batches), training.max_steps)):
+            for batch in (batches[index] for index in step):
+                embedding = self.embed(name, batch)
+                kept = (torch.rand(embedding.shape, generator=chance) >= training.dropout).to(embedding.device)
+                logits = backbone.projection(embedding * kept / (1 - training.dropout)) @ head[self.own].T
+                targets = torch.tensor([self.own.index(view.photo.label) for view in batch], device=logits.device)
+                loss = nn.functional.cross_entropy(logits, targets, label_smoothing=training.label_smoothing)
+                (loss / len(step)).backward()  # type: ignore[no-untyped-call]
+                losses.append(loss.detach())
             for weight, start in starts:  # FedProx (Li et al., 2020): the gradient of mu/2 times the squared change.
                 assert weight.grad is not None
                 weight.grad.add_(weight.detach() - start, alpha=proximal * gains.get(weight, 1) ** 2)
             optimiser.step()
             optimiser.zero_grad()
-            losses.append(loss.detach())
         if name in heads:
             heads[name] = head.detach().cpu().numpy()
         return losses
