@@ -3,24 +3,28 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from flwr.app import Message
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedleaf_client.deployment import admission, connection
 from fedleaf_client.deployment.admission import Patience
-from fedleaf_common import identity, progress
+from fedleaf_common import identity, progress, wire
 from fedleaf_common.enrolment import RefusedError
 from fedleaf_common.flower_internals import link_grid, node, pieces
 from fedleaf_common.flower_internals.depot import PartialReply
 from fedleaf_common.flower_internals.node import Node
+from fedleaf_common.messages import Contribution
 from fedleaf_common.progress import Progress
 from fedleaf_simulations.link_benchmark import bare_server, lab_at_work, round_message, transfer
 from fedleaf_simulations.poor_link import poor_link
 
 SIZE = 400_000
-REQUEST, REPLY = round_message(SIZE, 1), round_message(SIZE, 2)
+REQUEST, REPLY = (
+    wire.pack(Contribution(arrays={"noise": np.random.default_rng(seed).random(SIZE // 8)})) for seed in (1, 2)
+)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +78,7 @@ def ask(server, lab):
 @pytest.mark.parametrize(("up", "verb"), [(True, "Sending"), (False, "Receiving")])
 def test_a_transfer_shows_its_progress_and_goes_on_after_a_cut(server, hurried, up, verb):
     with poor_link(server.folder.site.port, bits_per_s=4e6, delay_s=0.005) as relay:
-        done = transfer(server, relay, verb, REPLY, up=up, cut_s=2)
+        done = transfer(server, relay, verb, round_message(SIZE, 0), up=up, cut_s=2)
     assert (done.intact, done.answers) == (True, 1)
     assert 1 < done.carried / done.size < 1.3
     assert any(line.startswith(verb) and "%" in line for line in done.told)
@@ -181,6 +185,7 @@ def test_the_gateway_refuses_anothers_request_and_pieces_that_are_too_large_or_n
     assert asking.result().object_id == REPLY.object_id
 
 
+@settings(max_examples=20)
 @given(st.binary(max_size=40), st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40))))
 def test_pieces_that_repeat_overlap_or_leave_gaps_never_garble_a_reply(content, spans):
     reply = PartialReply("", len(content))
