@@ -140,25 +140,25 @@ def test_next_season_starts_from_the_earlier_backbones_and_recipe(unbroken, tmp_
 
 @pytest.fixture(scope="module")
 def lone(tmp_path_factory):
-    """One lab, with more photos than three rounds of `max_steps` show, and a border that gives each class away."""
+    """One lab, with more photos than two rounds of `max_steps` show, and a border that gives each class away."""
     root = tmp_path_factory.mktemp("lone")
     for number in range(80):
         shade = (100 + 60 * (number % 2),) * 3
         put(root / "north" / "ab"[number % 2] / f"{number}.png", ImageOps.expand(noise(number, side=40), 12, shade))
     recipe = Path(small_recipe(root / "recipe.toml"))
-    recipe.write_text(recipe.read_text() + "[training]\nbatch_size = 4\nmin_steps = 1\nmax_steps = 2\n")
-    return SimpleNamespace(out=root / "run", results=run([root / "north"], root / "run", str(recipe), rounds=3))
+    recipe.write_text(recipe.read_text() + "[training]\nbatch_size = 1\n")
+    return SimpleNamespace(out=root / "run", results=run([root / "north"], root / "run", str(recipe), rounds=2))
 
 
 def test_one_lab_alone_works_and_its_federation_matches_its_yardstick(lone):
     curves = lone.results.labs["north"].curves
-    assert [summary.server_steps[MOBILENET] for summary in lone.results.rounds] == pytest.approx([1, 1, 1])
-    assert curves["federated"][3].loss == pytest.approx(curves["alone"][3].loss, abs=0.02)
+    assert [summary.server_steps[MOBILENET] for summary in lone.results.rounds] == pytest.approx([1, 1])
+    assert curves["federated"][2].loss == pytest.approx(curves["alone"][2].loss, abs=0.02)
 
 
 def test_a_lab_trains_on_more_photos_than_max_steps_allow_and_the_report_counts_them(lone):
     lab = lone.results.labs["north"]
-    assert lab.photos_used == sum(info.train for info in lab.classes.values()) > 3 * 2 * 4
+    assert lab.photos_used == sum(info.train for info in lab.classes.values()) > 2 * 24
     assert f"It trained on all {lab.photos_used} of" in (lone.out / "report.html").read_text()
 
 
