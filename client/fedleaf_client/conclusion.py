@@ -25,9 +25,10 @@ _ANCHOR_TEMPERATURE = 0.55
 """Label smoothing leaves name anchors too modest. This value suited the twelve labs best, on their spare photos."""
 
 
-class HeldOut(files.Stored):
+class HeldOut(files.Checksummed):
     """By digest, whether the exported model got each validation photo right before it could train on it."""
 
+    format: int = 2
     right: dict[str, bool]
 
 

@@ -14,6 +14,6 @@ def lab_key(home: Path, *, replace: bool = False) -> identity.PrivateKey:
     if replace or not path.exists():
         files.write_atomically(path, identity.private_pem(identity.new_key()).encode(), secret=True)
     try:
-        return identity.load_private(path.read_text())
+        return identity.load_private(files.read(path).decode())
     except ValueError as error:
         raise FedleafError(f"{path} is damaged. Delete it, and ask the coordinator for a new invite.") from error

@@ -169,7 +169,7 @@ class Lab:
         self.on_finish(request)
         for kind in _KINDS:
             for path in self._files(kind):
-                path.unlink(missing_ok=True)
+                files.remove(path)
         (self.home / _UNTRAINED_FILE).unlink(missing_ok=True)
         if self.masker:
             self.masker.close()

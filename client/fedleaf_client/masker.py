@@ -26,7 +26,7 @@ _ANSWER_FILE = "masked-answer.safetensors"
 _COUNTS = {"trained", "validation", "counts"}
 
 
-class _State(files.Stored, frozen=False):
+class _State(files.Checksummed, frozen=False):
     """What a lab remembers of its sums. `participant` is its side of the current one, opened under `protocol`.
 
     `spent` marks the answers that the lab agreed to have unmasked, and `pending` those in the current sum.

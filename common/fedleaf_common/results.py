@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from fedleaf_common.config import Plan
-from fedleaf_common.files import Record, Stored
+from fedleaf_common.files import Checksummed, Record, Stored
 from fedleaf_common.fusion_choice import Trial
 from fedleaf_common.ranking import Ranking
 from fedleaf_common.recipe import Recipe
@@ -124,7 +124,7 @@ class Spend(Record):
     delta: float
 
 
-class LabOutcome(Stored):
+class LabOutcome(Checksummed):
     """What a lab knows at the end of a run. `local` names the backbones that it trained by itself.
 
     A lab that carries common members has an `own_recipe`, whose members it fused by `own_fusion`. `fusion` names the

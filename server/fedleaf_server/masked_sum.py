@@ -61,7 +61,7 @@ class MaskedSummer:
         return self._stored(label) is not None
 
     def forget(self, label: str) -> None:
-        self._path(label).unlink(missing_ok=True)
+        files.remove(self._path(label))
 
     def _stored(self, label: str) -> tuple[_Collected, dict[str, Integers]] | None:
         """The sum to go on with. One that is still under another protocol's masks would unmask to noise."""

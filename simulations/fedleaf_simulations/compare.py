@@ -35,9 +35,10 @@ class _Terms(files.Stored):
     labs: dict[str, str]
 
 
-class _Measured(files.Stored):
+class _Measured(files.Checksummed):
     """Means over the labs that have test photos. `rules` gives the accuracy under each fusion rule."""
 
+    format: int = 2
     accuracy: float
     macro_f1: float
     seconds: float | None

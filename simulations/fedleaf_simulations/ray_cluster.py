@@ -31,7 +31,7 @@ def has_ray() -> bool:
 
 def require_ray() -> None:
     if not has_ray():
-        raise FedleafError("Ray is not installed. Run `pip install '.[ray]'` in fedleaf's folder, or leave out --ray.")
+        raise FedleafError('Ray is missing. Run `pip install ".[ray]"` in fedleaf\'s folder, or leave out --ray.')
 
 
 @contextmanager

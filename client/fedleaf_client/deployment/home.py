@@ -14,9 +14,10 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.user_files import validate
 
 
-class Membership(files.Stored, frozen=False):
+class Membership(files.Checksummed, frozen=False):
     """`lab` and `server` (its authority's fingerprint) are set on enrolment. `invite` is the last one's token hash."""
 
+    format: int = 2
     lab: str | None = None
     server: str | None = None
     invite: str | None = None

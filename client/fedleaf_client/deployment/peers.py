@@ -12,7 +12,7 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 
 
-class PeerKeys(files.Stored, frozen=False):
+class PeerKeys(files.Checksummed, frozen=False):
     """The keys that the lab has accepted, and those `waiting`, which the server gave and the lab has not accepted.
 
     `unverified` names the peers that were pinned on the server's word alone. `verifies` means that someone at the lab

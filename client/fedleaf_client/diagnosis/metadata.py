@@ -1,6 +1,6 @@
 """What a model.onnx says about itself."""
 
-from fedleaf_common.files import Record, Stored
+from fedleaf_common.files import Checksummed, Record
 from fedleaf_common.fusion import Fusion
 from fedleaf_common.results import Kind, Safeguards, Source
 from fedleaf_common.stages import Preparation
@@ -34,7 +34,7 @@ class Checksum(Record):
     crc32: int
 
 
-class Metadata(Stored):
+class Metadata(Checksummed):
     """`classes` are the output's columns; `untrained` were wanted but no lab trained them, so they have none.
 
     The input is the upright RGB photo squeezed to `size` by `size` pixels, as uint8 (photos, size, size, 3).

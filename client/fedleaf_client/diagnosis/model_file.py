@@ -23,7 +23,7 @@ def sealed(model: "onnx.ModelProto", metadata: Metadata) -> bytes:
     model.ClearField("metadata_props")
     graph, end = model.SerializeToString(), type(model)()
     checked = metadata.model_copy(update={"checksum": Checksum(length=len(graph), crc32=zlib.crc32(graph))})
-    end.metadata_props.add(key=KEY, value=checked.model_dump_json())
+    end.metadata_props.add(key=KEY, value=files.to_json(checked))
     return bytes(graph + end.SerializeToString())
 
 

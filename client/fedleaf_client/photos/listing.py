@@ -28,11 +28,13 @@ class _ListedPhoto(files.Record):
     side: Side
 
 
-class _PhotoList(files.Stored):
+class _PhotoList(files.Checksummed):
+    format: int = 2
     photos: list[_ListedPhoto]
 
 
-class _Trained(files.Stored):
+class _Trained(files.Checksummed):
+    format: int = 2
     sha256: list[str]
 
 

@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 import platformdirs
@@ -15,7 +17,7 @@ from fedleaf_client.photos import looks
 from fedleaf_client.photos.decode import FORMATS, UnreadablePhotoError, decode
 from fedleaf_common import files
 
-FINDING = np.dtype([("stamp", "S32"), ("digest", "S64"), ("fault", "S100"), ("look", looks.LOOK)])
+FINDING = np.dtype([("stamp", "S32"), ("digest", "S64"), ("fault", "S100"), ("look", looks.LOOK), ("crc32", "u4")])
 """`fault` is why a file cannot be used, if it cannot. `stamp` is empty until the file has been read."""
 
 _VERSION = 2
@@ -72,15 +74,21 @@ def _read(path: Path, stamp: bytes, finding: np.void) -> None:
         if error.__cause__:
             return  # The fault may be the machine's, and pass.
     finding["stamp"] = stamp
+    finding["crc32"] = _checksum(finding)
+
+
+def _checksum(finding: np.void) -> int:
+    return zlib.crc32(finding.tobytes()[: -FINDING["crc32"].itemsize])
 
 
 def _recall(store: Path, stamps: Sequence[bytes], findings: NDArray[np.void]) -> list[int]:
     """Fill in what is known. Returns the indices that are not."""
     try:
         known = np.load(store, mmap_mode="r")
-    except (OSError, ValueError, EOFError):
+    except (OSError, ValueError, EOFError, SyntaxError, TokenError):
         return list(range(len(stamps)))
     rows = {stamp: row for row, stamp in enumerate(known["stamp"].tolist()) if stamp} if known.dtype == FINDING else {}
+    rows = {stamp: row for stamp, row in rows.items() if known[row]["crc32"] == _checksum(known[row])}
     for index, stamp in enumerate(stamps):
         if stamp in rows:
             findings[index] = known[rows[stamp]]

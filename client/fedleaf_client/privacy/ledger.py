@@ -18,7 +18,7 @@ class Entry(files.Record):
     values: tuple[int, ...] = ()
 
 
-class _Book(files.Stored):
+class _Book(files.Checksummed):
     """The releases in order. The first `inherited` were made under format 1, which fixed no Rényi order; None: all."""
 
     format: int = 2

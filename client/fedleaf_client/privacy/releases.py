@@ -87,7 +87,7 @@ class Releases:
         return self._noisy(what, self._counts, score, sensitivity=_COUNT_SENSITIVITY).values
 
     def close(self) -> None:
-        self._path.unlink(missing_ok=True)
+        files.remove(self._path)
 
     def _has_paid_answer(self, question: str) -> bool:
         """Whether the stored round answers this question and is in the ledger.

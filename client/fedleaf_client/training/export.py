@@ -49,9 +49,9 @@ class Exporter:
         exported = Model(unchecked)
         gap = float(np.abs(np.stack([exported.probabilities(photo.path) for photo in check]) - expected).max())
         if not gap <= TOLERANCE:
-            unchecked.unlink()
+            files.remove(unchecked)
             raise FedleafError(f"The ONNX model differs from PyTorch by {gap:.2g}. Update onnxruntime and run again.")
-        unchecked.replace(path)
+        files.replace(unchecked, path)
         return gap
 
     def convert(

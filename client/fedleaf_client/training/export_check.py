@@ -9,7 +9,7 @@ import onnxruntime
 import torch
 from torch import nn
 
-from fedleaf_client.diagnosis.metadata import INPUT
+from fedleaf_client.diagnosis.metadata import INPUT, OUTPUTS
 from fedleaf_client.photos.survey import cache_folder
 from fedleaf_client.training.answer import Answer
 from fedleaf_client.training.export import TOLERANCE, Exporter
@@ -70,4 +70,4 @@ def _trial_gap(learner: Learner) -> float:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return float(np.abs(session.run(None, {INPUT: pixels})[0] - expected).max())
+    return float(np.abs(session.run(list(OUTPUTS), {INPUT: pixels})[0] - expected).max())

@@ -27,9 +27,10 @@ class _Ticket(files.Record):
     used_by: str | None = None
 
 
-class Roster(files.Stored, frozen=False):
+class Roster(files.Checksummed, frozen=False):
     """`tickets` is keyed by each token's hash. `keys` holds the enrolled labs, and `barred` each key taken away."""
 
+    format: int = 2
     tickets: dict[str, _Ticket] = {}
     keys: dict[str, str] = {}
     revoked: list[str] = []
@@ -102,7 +103,7 @@ class RosterFile:
         self._read: tuple[bytes, Roster] = b"", Roster()
 
     def read(self) -> Roster:
-        text = self._path.read_bytes() if self._path.exists() else b'{"format": 1}'
+        text = files.read(self._path) if self._path.exists() else b'{"format": 1}'
         if text != self._read[0]:
             self._read = text, files.parse(Roster, text, self._path)
         return self._read[1]

@@ -81,7 +81,7 @@ def _supervise(folder: ServerFolder, run: Run, door: gateway.Gateway, progress: 
             progress.note("Flower's SuperLink stopped. Starting it again.")
         finally:
             door.connect(None)
-            folder.live.unlink(missing_ok=True)
+            files.remove(folder.live)
 
 
 @contextmanager

@@ -33,7 +33,7 @@ def bench(photos: Sequence[Path], settings: Settings, progress: Progress) -> Ben
     """The peer runs in full at each rate, and keeps the one that does best on validation photos."""
     task = _task(photos, settings, progress)
     if not ray_cluster.has_ray():
-        progress.note("Ray is not installed, so the peer runs in one process. `pip install '.[ray]'` gives it Ray.")
+        progress.note('Ray is not installed, so the peer runs in one process. `pip install ".[ray]"` gives it Ray.')
     with TemporaryDirectory() as scratch:
         files.save(task_file := Path(scratch, "task.json"), task)
         progress.note(f"fedleaf: {settings.rounds} rounds")
