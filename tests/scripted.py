@@ -39,6 +39,7 @@ class ScriptedLab:
     accept: object = dict
     weight: int = 1
     names_classes: bool = True
+    within_memory: object = lambda work: work()
     best: float = 0
     progress: Progress = field(default_factory=Progress)
     masker: Masker = None

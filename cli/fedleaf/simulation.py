@@ -186,5 +186,5 @@ def _conclude(results: Results, out: Path) -> None:
     if results.unfinished:
         raise FedleafError(
             f"These labs have no model: {', '.join(results.unfinished)}. Fix the cause above, then run the same "
-            "command again. A lab that completed no round needs a new run."
+            "command again."
         )

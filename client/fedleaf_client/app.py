@@ -1,6 +1,7 @@
 """The Flower ClientApp: the one place where anything leaves a lab."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from flwr.app import Context, Error, Message
@@ -65,9 +66,10 @@ def _handler(
 
 def _reply(lab: Lab, request: Request, answer: _Answer) -> Reply:
     """No request can switch a lab's masking off."""
+    work = partial(lab.within_memory, partial(answer, lab, request))
     if isinstance(request, Question) and lab.masker:
-        return lab.masker.contribute(request, lambda: answer(lab, request))
-    reply: Reply = answer(lab, request)
+        return lab.masker.contribute(request, work)
+    reply: Reply = work()
     return reply
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -67,6 +67,10 @@ class Lab:
     @property
     def names_classes(self) -> bool:
         return not self.learner.workshop.plan.local_heads
+
+    def within_memory(self, work: Callable[[], Any]) -> Any:
+        """Every answer starts from what is on disk, so one that a full GPU cut short can be worked out again."""
+        return self.learner.workshop.within_memory(work)
 
     def describe(self, request: messages.Describe) -> messages.Profile:
         workshop = self.learner.workshop

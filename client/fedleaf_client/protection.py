@@ -27,4 +27,5 @@ def releases_for(learner: Learner, run: str, *, home: Path, folder: Path) -> "Re
     from fedleaf_client.privacy.ledger import Ledger  # Opacus takes seconds to import.
     from fedleaf_client.privacy.releases import Releases
 
-    return Releases(learner, Ledger(home, plan.epsilon, plan.delta), run, folder)
+    ledger = Ledger(home, plan.epsilon, plan.delta)
+    return learner.workshop.within_memory(lambda: Releases(learner, ledger, run, folder))

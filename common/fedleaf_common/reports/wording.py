@@ -233,7 +233,8 @@ def limitations(rounds: Sequence[RoundSummary]) -> list[str]:
         )
     if uncounted := [str(summary.number) for summary in kept if not summary.counted]:
         lines.append(
-            f"No circle of labs was whole in round {', '.join(uncounted)}, so no validation counts were summed."
+            f"No circle of labs was whole in round {', '.join(uncounted)}, so no validation counts were summed, "
+            "and a collapse would have gone unnoticed."
         )
     return lines
 
