@@ -79,7 +79,7 @@ def test_a_server_and_labs_killed_at_any_step_lose_no_round_and_count_none_twice
 def rewrite_in_format_1(folder):
     for path in folder.glob("*/masking.json"):
         state = json.loads(path.read_text()) | {"format": 1}
-        del state["protocol"]
+        del state["protocol"], state["crc32"]
         path.write_text(json.dumps(state))
     for path in folder.glob("sums/*"):
         state, arrays = files.load_with_arrays(masked_sum._Collected, path)

@@ -65,7 +65,8 @@ def test_pooled_trains_once_on_all_photos_and_leaves_each_lab_a_model(site, reci
         == list(results.labs)
         == ["site-1", "site-2", "site-3"]
     )
-    assert all(lab.test.federated.accuracy > 0.75 and not lab.curves["federated"] for lab in results.labs.values())
+    assert all(lab.test.federated.accuracy > 0.75 for lab in results.labs.values())
+    assert {point.loss for lab in results.labs.values() for point in lab.curves["federated"].values()} == {None}
     assert "stands for a baseline" in (tmp_path / "report.html").read_text()
 
 
