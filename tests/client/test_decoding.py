@@ -287,3 +287,9 @@ def test_a_damaged_or_unwritable_cache_changes_nothing(tmp_path, monkeypatch):
     assert read_collection(lab, Progress()) == before
     monkeypatch.setenv("FEDLEAF_CACHE", str(stored))
     assert read_collection(lab, Progress()) == before
+
+
+def test_a_jpeg_with_several_pictures_gives_its_first(tmp_path):
+    first, second = (Image.new("RGB", (64, 48), colour) for colour in ("green", "red"))
+    first.save(tmp_path / "phone.jpg", "MPO", save_all=True, append_images=[second])
+    assert decode(tmp_path / "phone.jpg", 32).getpixel((9, 9)) == pytest.approx((0, 128, 0), abs=3)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin
 
 from fedleaf_client.photos import colour, depth, memory
 from fedleaf_common.arrays import Pixels
@@ -122,7 +122,8 @@ def _open(path: Path, file: IO[bytes]) -> ImageFile.ImageFile:
                 raise UnreadablePhotoError(path, _TOO_LARGE)
             file.seek(0)
             try:
-                return opener(file, "")
+                # Of a JPEG with several pictures, as many phones save, only the first matters.
+                return JpegImagePlugin.JpegImageFile(file) if kind == "JPEG" else opener(file, "")
             except (SyntaxError, IndexError, TypeError, struct.error) as error:  # HEIC and AVIF may start alike.
                 failure = error
     if start[4:12] in _HEIC_BRANDS and "HEIF" not in FORMATS:
@@ -154,7 +155,7 @@ def _reason(error: Exception, needed: int) -> str:
 
 def _decoded(path: Path, file: IO[bytes], stored: ImageFile.ImageFile, size: int, to_srgb: bool) -> Image.Image:
     full_size = stored.size
-    if stored.format in ("JPEG", "MPO"):  # A HEIC's draft is its preview, which need not show the same.
+    if stored.format == "JPEG":  # A HEIC's draft is its preview, which need not show the same.
         side = min(round(_HEADROOM * size), min(full_size) // 2 ** math.ceil(math.log2(_least_reduction(stored))))
         stored.draft("RGB", (max(side, 1),) * 2)
     if stored.format == "AVIF":
