@@ -105,7 +105,7 @@ def _take_part(
             f"The server counts this lab as finished, but {current.folder} holds no result. "
             "Restore it from a copy, or add --next-season to wait for the next run."
         )
-    return Joined(participation.publish(home, current), current.folder)
+    return Joined(participation.publish(home, current, progress), current.folder)
 
 
 def _read_invite(path: Path) -> Invite:

@@ -73,7 +73,7 @@ def prepare(
     return client_app(lambda context: lab, narrate=True)
 
 
-def publish(home: Home, current: Season, progress: Progress = Progress()) -> Results:  # noqa: B008
+def publish(home: Home, current: Season, progress: Progress) -> Results:
     """Bring a concluded run's files to the top of the home, and mend those that are there but damaged."""
     results, top = files.load(Results, current.folder / RESULTS_FILE), home.path / RESULTS_FILE
     published = top.exists() and top.read_bytes() == (current.folder / RESULTS_FILE).read_bytes()
