@@ -22,7 +22,7 @@ HomeFolder = Annotated[Path, Argument(metavar="HOME", help="The lab's --home.")]
 @app.command()
 def join(
     invite: Annotated[Path, Argument(help="The file from the coordinator.")],
-    photos: Annotated[Path, Option("--photos", metavar="PHOTOS", help="The lab's folder, or its CSV.")],
+    photos: Annotated[Path, Option("--photos", metavar="PHOTOS", help="The lab's folder, or its table of labels.")],
     home: Annotated[Path, Option(metavar="DIR", help="For the lab's key, models and reports. Keep it.")],
     crop: Crop = None,
     recipe: RecipeName = None,

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 app = group("")
 
 ModelFile = Annotated[Path, Argument(help="A lab's model.onnx.")]
-Labelled = Annotated[Path, Argument(help="A folder of labelled photos, or a CSV.")]
+Labelled = Annotated[Path, Argument(help="A folder of labelled photos, or a table.")]
 
 
 @app.command()

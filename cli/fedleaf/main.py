@@ -46,7 +46,7 @@ def options(
 
 @app.command()
 def inspect(
-    photos: Annotated[Path, Argument(help="A lab's folder, or its CSV of photos and labels.")],
+    photos: Annotated[Path, Argument(help="A lab's folder, or its table of photos and labels.")],
     as_json: Json = False,
     out: Annotated[
         Path | None,

@@ -30,7 +30,7 @@ Alone = Annotated[bool | None, Option("--alone/--no-alone", help="Compare with t
 LocalHeads = Annotated[
     bool | None, Option("--local-heads/--name-anchors", help="Local heads keep class names unguessable, and gain less.")
 ]
-LabFolders = Annotated[list[Path], Argument(help="Each lab's folder, or its CSV of photos and labels.")]
+LabFolders = Annotated[list[Path], Argument(help="Each lab's folder, or its table of photos and labels.")]
 LabsPerSite = Annotated[int | None, Option(metavar="N", help="Deal each folder's photos to N labs.")]
 Crops = Annotated[str | None, Option(metavar="A,B", help="Keep only these crops. A folder is named after its crop.")]
 TrainPerClass = Annotated[int | None, Option(metavar="N", help="Use N photos of a class for each lab.")]

@@ -28,32 +28,39 @@ class ClassList(Stored):
 
 
 def read_class_list(path: Path) -> ClassList:
-    """A CSV with the columns crop and class, or a class on each line, alone or as `Crop___class`."""
+    """A table with the columns crop and class, or a class on each line, alone or as `Crop___class`."""
     if not path.is_file() or path.stat().st_size > _MAX_BYTES:
         raise FedleafError(
-            f"{path} is no class list. Give a CSV file of at most 1 MB, with the columns crop and class."
+            f"{path} is no class list. Give a CSV or .xlsx file of at most 1 MB, with the columns crop and class."
         )
-    text = sheets.read_text(path)
-    readings = [sheets.rows_of(text, separator, path) for separator in sheets.SEPARATORS]
-    headers = [(rows, i) for rows in readings for i, (_, row) in enumerate(rows) if _TITLES & {*map(normalise, row)}]
-    if headers:
-        rows, start = headers[0]
-        titles = [normalise(title) for title in rows[start][1]]
-        name = min(titles.index(title) for title in ({"class"} & {*titles} or _TITLES & {*titles}))
-        cells = [(line, dict(enumerate(row))) for line, row in rows[start + 1 :] if row != rows[start][1]]
-        crop = titles.index("crop") if "crop" in titles else -1
-        written = [(line, row.get(crop, ""), row.get(name, "")) for line, row in cells]
-    elif any(all(sum(map(bool, row)) > 1 for _, row in rows) for rows in readings if rows):
+    book = sheets.read(path)
+    for sheet in book:
+        for start, (_, header) in enumerate(sheet.rows):
+            titles = [normalise(title) for title in header]
+            if known := {"class"}.intersection(titles) or _TITLES.intersection(titles):
+                name = min(map(titles.index, known))
+                crop = titles.index("crop") if "crop" in titles else -1
+                rows = [(line, dict(enumerate(row))) for line, row in sheet.rows[start + 1 :] if row != header]
+                for line, row in rows if not sheet.title else ():
+                    if any(row[column] for column in row if column >= len(header)):
+                        raise FedleafError(
+                            f'{path}, line {line}: more cells than titles. Put "quotes" round a name with a comma.'
+                        )
+                return _checked([(line, row.get(crop, ""), row.get(name, "")) for line, row in rows], path)
+    lines = [(line, list(filter(None, row))) for sheet in book for line, row in sheet.rows]
+    if lines and all(len(row) > 1 for _, row in lines):
         raise FedleafError(f"{path} has several columns but no titles. Add a first line that says crop,class.")
-    else:
-        written = [(line, "", row[0].strip(sheets.SEPARATORS)) for line, row in sheets.rows_of(text, "\t", path)]
-    return _checked(written, path)
+    return _checked([(line, "", ", ".join(row)) for line, row in lines], path)
 
 
 def _checked(written: Sequence[tuple[int, str, str]], path: Path) -> ClassList:
     classes = {}
     for line, crop, name in written:
-        crop, name = (" ".join(sheets.require_text(cell, path, line).split()) for cell in (crop, name))
+        if "\n" in crop + name:
+            raise FedleafError(
+                f"{path}, line {line}: a name runs over several lines. Look for a quote that is not closed."
+            )
+        crop, name = (" ".join(sheets.legible(cell, path, line).split()) for cell in (crop, name))
         if "___" in name:
             crop, _, name = name.partition("___")
         if any(cell and not re.match(_NAME, cell) for cell in (crop, name)):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedleaf_client.photos import listing
 from fedleaf_client.photos.collection import Collection
+from fedleaf_client.photos.filing import Side
 from fedleaf_common import files
 from fedleaf_common.config import Plan
 from fedleaf_common.errors import FedleafError
@@ -40,13 +41,17 @@ class Manifest(files.Stored):
 
 @dataclass(frozen=True)
 class Earlier:
-    """A finished run to start from, and the digests of every photo that its backbones have trained on."""
+    """A finished run to start from, and the digests of every photo that its backbones have trained on.
+
+    `sides` are those of its labs' photos, by digest.
+    """
 
     start: Checkpoint
     recipe: Recipe
     own: dict[str, Recipe]
     trained: frozenset[str]
     digest: str
+    sides: dict[str, Side]
 
 
 class RunFolder:
@@ -74,6 +79,11 @@ class RunFolder:
         """The recipe of a run of format 1, whose default is no longer ours."""
         stored = self._begun()
         return stored.recipe if stored and not stored.grouped else None
+
+    def stored_classes(self) -> set[str]:
+        """Of a run of format 1 or 2, whose release took without asking some readings that we would ask about."""
+        stored = self._begun()
+        return listing.stored_classes(map(self.home, stored.labs)) if stored and not stored.sources else set()
 
     def as_stored(
         self, labs: Sequence[Collection], sites: Mapping[Path, Collection], sources: Mapping[str, str]
@@ -111,7 +121,8 @@ class RunFolder:
         digest = hashlib.sha256(b"".join(offset.tobytes() for offset in state.current.offsets.values())).hexdigest()
         trained = listing.load_trained(self.path)
         manifest = files.load(Manifest, self._manifest)
-        return Earlier(state.next_season(), manifest.recipe, manifest.own, trained, digest)
+        sides = listing.stored_sides(map(self.home, manifest.labs))
+        return Earlier(state.next_season(), manifest.recipe, manifest.own, trained, digest, sides)
 
     def _begun(self) -> Manifest | None:
         return files.load(Manifest, self._manifest) if (self.server / checkpoint.FILE_NAME).exists() else None

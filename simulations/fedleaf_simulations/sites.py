@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,15 +27,17 @@ def read_labs(sites: Sequence[Path], settings: Settings, progress: Progress) -> 
     return make_labs(read_sites(sites, settings, progress), settings, split.split)
 
 
-def read_sites(sites: Sequence[Path], settings: Settings, progress: Progress) -> list[Collection]:
+def read_sites(
+    sites: Sequence[Path], settings: Settings, progress: Progress, classes: Set[str] = frozenset()
+) -> list[Collection]:
     """Each folder's photos as they are filed, with the copies among all of them found."""
     count = len(sites) * settings.labs_per_site
     if settings.masking and count < 2:
         raise FedleafError("One lab has nobody to mask its values with. Add a lab, or leave out --masking.")
     if count > MAX_LABS:
         raise FedleafError(f"A run takes at most {MAX_LABS} labs. Give fewer folders, or lower --labs-per-site.")
-    _require_distinct_names(sites)
-    read = [read_collection(site, progress) for site in sites]
+    read = [read_collection(site, progress, classes=classes) for site in sites]
+    _require_distinct_names([site.root for site in read])
     read = partition.of_crops(read, settings.crops) if settings.crops else read
     return grouped(read)
 

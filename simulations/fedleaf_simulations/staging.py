@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from flwr.app import Context, Error, Message
@@ -94,8 +95,9 @@ def stage(order: Order, progress: Progress, workers: int | None = None) -> Stage
     given = trial.recipe if trial else checked_recipe(settings.recipe) if settings.recipe else None
     begun_with = folder.recipe_of_format_1()
     given = begun_with if begun_with and (settings.recipe or "default").casefold() == "default" else given
-    read = {site.root: site for site in sites.read_sites(order.photos, settings, progress)}
-    labs = sites.make_labs(list(read.values()), settings, trial.resplit if trial else split.split)
+    read = {site.root: site for site in sites.read_sites(order.photos, settings, progress, folder.stored_classes())}
+    resplit = trial.resplit if trial else partial(split.split, earlier=earlier.sides if earlier else {})
+    labs = sites.make_labs(list(read.values()), settings, resplit)
     recipe, designs = sites.designs_for(labs, settings, given, earlier)
     sites.require_sharing(designs, _min_labs(len(labs), settings))
     sites.require_turns([lab.name for lab in labs], settings, _min_labs(len(labs), settings))

@@ -293,3 +293,18 @@ def test_a_jpeg_with_several_pictures_gives_its_first(tmp_path):
     first, second = (Image.new("RGB", (64, 48), colour) for colour in ("green", "red"))
     first.save(tmp_path / "phone.jpg", "MPO", save_all=True, append_images=[second])
     assert decode(tmp_path / "phone.jpg", 32).getpixel((9, 9)) == pytest.approx((0, 128, 0), abs=3)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_that_lacks_only_its_end_mark_is_read_and_a_cut_one_is_not(tmp_path, progressive):
+    path = tmp_path / "panorama.jpg"
+    noise(0, side=200).save(path, progressive=progressive)
+    whole, expected = path.read_bytes(), decode(path, 200).tobytes()
+    for trailer in (b"", b"\x01\xff\x22SEFT", bytes(99)):
+        path.write_bytes(whole[:-2] + trailer)
+        assert decode(path, 200).tobytes() == expected
+    last_scan = whole.rfind(b"\xff\xc4")
+    for cut in (whole[: len(whole) // 2], whole[:-300], whole[:-3000] + bytes(9000), whole[:last_scan]):
+        path.write_bytes(cut)
+        with pytest.raises(UnreadablePhotoError, match="cut short"):
+            decode(path, 200)

@@ -1,35 +1,20 @@
 """Small replicas of the five public downloads, and other ways in which labs file photos."""
 
+import itertools
 import json
 import os
-from collections import Counter
-from pathlib import Path
+import shutil
 
 import pytest
+from PIL import Image, ImageOps
 
 from fedleaf_client.photos import folders
-from fedleaf_client.photos.collection import read_collection
-from fedleaf_client.photos.layout import read_layout
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.progress import Progress
-from support import fill, put
+from reading import counts, followed, read, refusal
+from support import fill, noise, put
 
+PREFIXED = ["Maize rust", "Maize spot", "Bean rust"]
 CASSAVA = {"0": "Cassava Bacterial Blight (CBB)", "1": "Cassava Mosaic Disease (CMD)", "2": "Healthy"}
-
-
-def read(path):
-    return read_collection(path, Progress())
-
-
-def counts(path):
-    lab = read(path)
-    return dict(Counter(f"{photo.side}/{lab.classes[photo.label].label}" for photo in lab.photos))
-
-
-def refusal(path):
-    with pytest.raises(FedleafError) as refused:
-        read(path)
-    return str(refused.value)
 
 
 def test_jute(tmp_path):
@@ -48,21 +33,21 @@ def test_groundnut_is_ambiguous_once_its_augmented_part_is_unpacked(tmp_path):
     augmented = tmp_path / "Groundnut_Leaf_dataset"
     fill(augmented / augmented.name, {f"{s}/{c}": 1 for s in ("train", "test") for c in ("rust_1", "healthy_leaf_1")})
     put(augmented / augmented.name / "train" / "rust_1" / ".jpg")
-    assert f"{augmented} (5 photos, already split) or {tmp_path / 'Raw_Data'} (4 photos)" in refusal(tmp_path)
+    assert f"{augmented} (5 photos) or {tmp_path / 'Raw_Data'} (4 photos)" in refusal(tmp_path)
     assert counts(augmented)["train/rust_1"] == 2
 
 
 @pytest.mark.parametrize("doubled", [False, True])
 def test_cassava_2019(tmp_path, doubled):
     (tmp_path / "train.zip").touch()
-    assert "Unpack train.zip first" in refusal(tmp_path)
+    assert "until you unpack them, are not used (1): train.zip" in refusal(tmp_path)
     folders = {"train": {"cbb": 2, "healthy": 3}, "test": {"0": 4}, "extraimages": {".": 5}}
     for name, inside in folders.items():
         fill(tmp_path / name / (name if doubled else "."), inside)
     assert counts(tmp_path) == {"train/cbb": 2, "train/healthy": 3}
     lab = read(tmp_path)
     assert (len(lab.classes), lab.given) == (2, {"train"})
-    assert [note[-4:] for note in lab.notes] == ["(5).", "(4)."]
+    assert "Photos that no row or class folder labels are not used (9)" in lab.notes[0]
 
 
 def test_cassava_2020(tmp_path):
@@ -101,11 +86,13 @@ def test_plantifydr(tmp_path):
 @pytest.mark.parametrize(
     ("folders", "expected"),
     [
-        (["a/plot 1", "a/plot 2", "b/plot 1", "b/plot 2"], {"train/a": 2, "train/b": 2}),
+        (["a/plot 1", "a/plot 2", "b/plot 3", "b/plot 4"], {"train/a": 2, "train/b": 2}),
         (["a/train", "a/Test", "b/train"], {"train/a": 1, "test/a": 1, "train/b": 1}),
         (["Train_set/a", "Train_set/b", "Test_set"], {"train/a": 1, "train/b": 1}),
         (["train/0", "train/1", "test/0"], {"train/0": 1, "train/1": 1, "test/0": 1}),
         (["train/a", "train/b", "VALID/A/x", "VALID/A/y"], {"train/a": 1, "train/b": 1, "validation/a": 2}),
+        (["a/images", "b/images"], {"train/a": 1, "train/b": 1}),
+        ([f"{name.split()[0]}/{name}" for name in PREFIXED], {f"train/{c}": 1 for c in PREFIXED}),
         (["Leaf Spot", "leaf_spot", "rust"], {"train/Leaf Spot": 2, "train/rust": 1}),
     ],
 )
@@ -113,9 +100,92 @@ def test_other_arrangements(tmp_path, folders, expected):
     assert counts(fill(tmp_path, dict.fromkeys(folders, 1))) == expected
 
 
-def test_crops_or_labs_are_not_taken_for_classes(tmp_path):
-    fill(tmp_path, {f"{lab}/{name}": 1 for lab in ("north", "south") for name in ("rust", "healthy")})
-    assert "looks like a lab's folder" in refusal(tmp_path)
+def test_two_levels_that_could_be_the_classes_are_offered_and_each_choice_works(tmp_path):
+    fill(tmp_path, {f"{farm}/{name}": 1 for farm in ("norte", "sur") for name in ("roya", "sana")})
+    assert followed(tmp_path) == [
+        {"train/norte": 2, "train/sur": 2},
+        {"train/roya": 2, "train/sana": 2},
+        {f"train/{farm}___{name}": 1 for farm in ("norte", "sur") for name in ("roya", "sana")},
+        {f"{side}/{name}": 1 for side in ("train", "test") for name in ("roya", "sana")},
+    ]
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["rust/mild", "rust/severe", "spot/mild", "spot/severe"],
+        ["2025/0", "2025/1", "2026/0", "2026/1"],
+        ["maize/rust", "maize/blight", "bean/angular", "bean/sana"],
+        ["train/x/a", "train/x/b", "train/y/a", "train/y/b", "test/x/a", "test/y/b"],
+        ["2025/x/a", "2025/y/b", "2026/x/b", "2026/y/a"],
+        ["a", "b", "later/a", "later/b"],
+        ["train/a", "train/b", "prueba/a"],
+    ],
+)
+def test_other_unclear_trees_are_refused_with_advice_that_works(tmp_path, folders):
+    readings = followed(fill(tmp_path, dict.fromkeys(folders, 1)))
+    assert len(readings) > 1
+    assert all(readings)
+
+
+def test_the_classes_of_a_stored_run_or_a_model_settle_the_level(tmp_path):
+    fill(tmp_path, {f"{name}/plot {plot}": 1 for name in "ab" for plot in (1, 2)})
+    assert [c.label for c in read(tmp_path, classes={"a", "b"}).classes] == ["a", "b"]
+
+
+def test_labs_are_not_taken_for_classes(tmp_path):
+    (fill(tmp_path, {"north/a": 1, "south/b": 1}) / "north" / "lab.toml").touch()
+    assert "holds labs" in refusal(tmp_path)
+
+
+def test_a_folder_that_only_repeats_the_others_is_no_class(tmp_path):
+    for number, photo in enumerate(sorted(fill(tmp_path, {"b": 3, "c": 3}).glob("*/*.png"))):
+        put(tmp_path / "all" / f"{number}.jpg", Image.open(photo).resize((40, 40), Image.Resampling.BICUBIC))
+    assert counts(tmp_path) == {"train/b": 3, "train/c": 3}
+    assert "all only repeats the photos of other classes, and is not used (6)." in read(tmp_path).notes
+    shutil.rmtree(tmp_path / "all")
+    shutil.copytree(tmp_path / "b", tmp_path / "b copy")
+    assert followed(tmp_path) == [{"train/b copy": 3, "train/c": 3}, {"train/b": 3, "train/c": 3}]
+
+
+@pytest.mark.parametrize(
+    "place", ["{c}/masks/{n}.png", "{c}/{n}_gt.png", "recortes/{c}/seg_{n}.jpg", "etiquetas/{n}.png"]
+)
+def test_masks_are_not_leaves(tmp_path, place):
+    for label, name in itertools.product("ab", ("1", "2")):
+        put(tmp_path / label / f"{label}{name}.jpg", noise(label, name, side=64))
+        mask = ImageOps.expand(Image.new("L", (32, 32), 255), 16)
+        put(tmp_path / place.format(c=label, n=label + name), mask)
+    assert counts(tmp_path) == {"train/a": 2, "train/b": 2}
+    assert read(tmp_path).notes[0].startswith("Masks are not used (4)")
+
+
+def test_a_class_without_its_siblings_crop_does_not_join_it_unasked(tmp_path):
+    fill(tmp_path, {"Potato___blight": 1, "Potato___healthy": 1, "Tomato_healthy": 1})
+    assert followed(tmp_path, lambda path: [c.key for c in read(path).classes]) == [
+        ["potato/blight", "potato/healthy", "potato/tomatohealthy"],
+        ["potato/blight", "potato/healthy", "tomato/healthy"],
+    ]
+
+
+def test_archives_old_workbooks_and_boxes_are_counted(tmp_path):
+    fill(tmp_path, {"a": 1, "b": 1})
+    for name in ("c.zip", "labels.xls", "a/0.txt", "notes.txt", "broken.xlsx"):
+        (tmp_path / name).write_text("0 0.5 0.5 1 1")
+    broken, *counted = read(tmp_path).notes
+    assert "broken.xlsx is damaged" in broken
+    assert [note.partition("are not used ")[2] for note in counted] == ["(1): c.zip", "(1): labels.xls", "(1): a/0.txt"]
+
+
+def test_a_detection_export_is_named(tmp_path):
+    (fill(tmp_path, {"train/images": 2, "train/labels": 0}) / "train" / "labels" / "0.txt").write_text("0 0.5 0.5 1 1")
+    assert "detection export" in refusal(tmp_path)
+
+
+def test_too_many_classes_are_refused_before_any_photo_is_opened(tmp_path):
+    for number in range(2001):
+        (tmp_path / f"{number}").mkdir()
+    assert "over 2,000 classes" in refusal(tmp_path)
 
 
 def test_links_loops_and_odd_files(tmp_path):
@@ -139,91 +209,3 @@ def test_a_tree_past_the_depth_limit_is_refused(tmp_path, top, step):
     assert "more than 100 deep" in refusal(tmp_path)
     with pytest.raises(FedleafError, match="more than 100 deep"):
         folders.expand([tmp_path])
-
-
-@pytest.fixture
-def photos(tmp_path):
-    for name in ("001.jpg", "002.JPG", "003.png"):
-        put(tmp_path / "images" / name)
-    return tmp_path
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"photo,label\nimages/001.jpg,=r\xc3\xa9\nimages/002.JPG,ok\nimages/003.png,ok\n",
-        "\ufeffSurvey 2026;\r\n;\r\n Disease ; File Name\r\n'=ré;001.JPG\r\n\r\nOK ;002.jpg\r\nok;003.png\r\n".encode(),
-        'sep=\t\nRow\tImage ID\tClass\n3\t1\t"=ré"\n1\t2\tok\n2\t3.0\tok\n'.encode("utf-16"),
-        "D:\\field\\images\\001.jpg,=ré\rD:\\field\\images\\002.jpg,ok\rD:\\field\\images\\003.png,ok".encode(),
-        "Foto|Enfermedad\n001|=ré\n002|ok\n003|ok\n".encode(),
-        'label,class name,image,notes\n0,=ré,001.jpg,\n1,ok,002.jpg,"a, b"\n1,ok,003.png,\n'.encode(),
-    ],
-)
-def test_a_csv_as_people_save_it(photos, content):
-    (photos / "labels.csv").write_bytes(content)
-    for path in (photos, photos / "labels.csv"):
-        lab = read(path)
-        found = {photo.path.stem: lab.classes[photo.label].label.lower() for photo in lab.photos}
-        assert (found, lab.name, lab.skipped) == ({"001": "=ré", "002": "ok", "003": "ok"}, photos.name, ())
-
-
-def test_a_csv_gives_sides_crops_and_reasons(photos):
-    rows = ["001.jpg,rust,Bean,train", "002.jpg,rust,Corn,Training", "003.png,rust,Corn,test"]
-    (photos / "a.csv").write_text("\n".join(["file,label,crop,split", *rows, "004.jpg,rust,Corn,", "001.jpg,N/A,,"]))
-    assert counts(photos) == {"train/Bean___rust": 1, "train/Corn___rust": 1, "test/Corn___rust": 1}
-    assert [entry.reason[:24] for entry in read(photos).skipped] == [
-        "line 5 of a.csv lists it",
-        "line 6 of a.csv gives it",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"photo,label\n001.jpg,r\xe9\n002.jpg,ok\n", 'Save it again as "CSV UTF-8"'),
-        (b"photo,label,corrected\n001.jpg,a,\n002.jpg,b,a\n", "label and corrected give different classes"),
-        (b"photo,x,y\n001.jpg,a,1\n002.jpg,b,2\n", "one titled label"),
-        (b"photo,label,plant\n001.jpg,a,Tomato\n002.jpg,b,Corn\n", 'Rename it to "crop"'),
-        (b'photo,label\n001.jpg,"a\n002.jpg,b\n', "a quote that is not closed"),
-    ],
-)
-def test_an_ambiguous_csv_is_explained(photos, content, message):
-    (photos / "labels.csv").write_bytes(content)
-    assert message in refusal(photos)
-
-
-def test_a_csv_beside_class_folders(tmp_path):
-    table = fill(tmp_path, {"rust": 2, "spot": 2}) / "sheet.csv"
-    table.write_text("photo,label,plot\nrust/0.png,Rust,A\nspot/0.png,spot,A\n")
-    assert Counter(photo.plot for photo in read(tmp_path).photos) == {"a": 2, None: 2}
-    table.write_text("photo,label\nrust/0.png,spot\nspot/0.png,rust\n")
-    assert "rust/0.png lies in rust, but sheet.csv calls it spot" in refusal(tmp_path)
-    assert counts(table) == {"train/rust": 1, "train/spot": 1}
-    table.write_text("photo,label\n0.png,a\n1.png,b\n")
-    assert "0.png could be" in refusal(table)
-    table.write_text("photo,photographer\nrust/0.png,a\nspot/0.png,b\n")
-    assert counts(tmp_path) == {"train/rust": 2, "train/spot": 2}
-
-
-def test_a_missing_photo_lends_its_class_to_no_namesake_and_a_photo_named_image_is_no_title(tmp_path):
-    for name in ("day1/2.jpg", "day2/1.jpg", "day2/image.jpg"):
-        put(tmp_path / name)
-    (table := tmp_path / "a.csv").write_text("image,label\nday1/1.jpg,rust\nday1/2.jpg,spot\nday2/image.jpg,ok\n")
-    filing = read_layout(table)
-    assert [(photo.path.name, photo.spelling) for photo in filing.photos] == [("2.jpg", "spot"), ("image.jpg", "ok")]
-    table.write_text("image,label\nC:\\old\\1.jpg,rust\nC:\\old\\2.jpg,spot\n")
-    assert len(read_layout(table).photos) == 2
-
-
-def test_plots_count_however_the_paths_are_spelt(tmp_path, monkeypatch):
-    fill(tmp_path / "lab", {"rust": 1, "spot": 1})
-    (tmp_path / "lab" / "a.csv").write_text(f"photo,plot\n{tmp_path}/lab/rust/0.png,1\nlab/spot/0.png,2\n")
-    monkeypatch.chdir(tmp_path)
-    for lab in (Path("lab"), tmp_path / "lab"):
-        assert [photo.plot for photo in read_layout(lab).photos] == ["1", "2"]
-
-
-@pytest.mark.parametrize("text", ["photo,condition\nroya/0.png,wet\nsano/0.png,dry", "photo,label\nroya/0.png,x"])
-def test_a_side_table_does_not_replace_the_class_folders(tmp_path, text):
-    (fill(tmp_path, {"roya": 2, "sano": 2}) / "notes.csv").write_text(text)
-    assert "is ambiguous" in refusal(tmp_path)

@@ -1,13 +1,12 @@
-import itertools
-
 import pytest
 
-from fedleaf_client.photos.near_misses import near
-from fedleaf_common.class_list import read_class_list
+from fedleaf_client.photos.near_misses import against, near, within
+from fedleaf_common.class_list import AgreedClass, read_class_list
 from fedleaf_common.config import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_simulations import sites
+from reading import read
 from support import fill
 
 
@@ -27,15 +26,33 @@ from support import fill
     ],
 )
 def test_near_misses(first, second):
-    assert near(first, second, ["tomato"] * ("blight" in first))
+    assert near([first], [second], ["tomato"] if "blight" in first else []).item()
 
 
 def test_different_names_are_no_near_misses():
     names = ["early blight", "late blight", "early leaf spot", "late leaf spot", "rust", "early rust", "leaf spot"]
     names += ["cbb", "cbsd", "cgm", "cmd", "stage 1", "stage 2", "potato", "tomato", "K deficiency", "N deficiency"]
     names += ["healthy", "unhealthy", "black rot", "black spot"]
-    assert [pair for pair in itertools.combinations(names, 2) if near(*pair)] == []
-    assert not near("Leaf_Spot", "leaf spot")
+    assert not near(names, names).any()
+    assert not near(["Leaf_Spot"], ["leaf spot"]).item()
+
+
+def test_slips_among_a_labs_own_labels_are_pointed_out(tmp_path):
+    lines = within(read(fill(tmp_path, {"healthy": 3, "helthy": 1, "rust": 2, "rust.": 1, "spot": 1})))
+    assert [line.partition(" put ")[2].partition(" under")[0] for line in lines] == [
+        '"helthy" = "healthy"',
+        '"rust." = "rust"',
+    ]
+
+
+@pytest.mark.parametrize(("crop", "cause"), [(None, "gives no crop"), ("sorghum", '"sorghum" is not on the agreed')])
+@pytest.mark.parametrize("disease", ["rust", "smut"])
+def test_a_missing_crop_is_named_in_place_of_healthy(tmp_path, crop, cause, disease):
+    agreed = [AgreedClass(crop="bean", name=name) for name in ("healthy", "rust")]
+    text = " ".join(against(read(fill(tmp_path, {"healthy": 1, disease: 1}), crop=crop), agreed))
+    assert cause in text
+    assert "healthy" not in text
+    assert ("smut" in text) == (disease == "smut")
 
 
 def test_a_simulation_points_out_misspelt_classes_and_crops(tmp_path):
@@ -44,9 +61,9 @@ def test_a_simulation_points_out_misspelt_classes_and_crops(tmp_path):
         (fill(tmp_path / lab, {name: 1, "healthy": 1}) / "lab.toml").write_text(f'crop = "{crop}"')
 
     def notes():
-        read = sites.read_labs(sorted(tmp_path.iterdir()), Settings(), Progress())
-        assert all(note in "\n".join(sites.overview(read)) for lab in read for note in lab.name_notes)
-        return {lab.name: " ".join(lab.name_notes) for lab in read}
+        labs = sites.read_labs(sorted(tmp_path.iterdir()), Settings(), Progress())
+        assert all(note in "\n".join(sites.overview(labs)) for lab in labs for note in lab.name_notes)
+        return {lab.name: " ".join(lab.name_notes) for lab in labs}
 
     assert 'put "Cescospora" = "cercospora" under [aliases]' in notes()["a"]
     assert 'put crop = "jute"' in notes()["c"]

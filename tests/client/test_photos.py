@@ -75,7 +75,7 @@ def test_classes_match_by_name_across_sides(tmp_path):
     ("folders", "lab_file", "keys"),
     [
         (["rust", "healthy"], "", ["unspecified/healthy", "unspecified/rust"]),
-        (["Corn___rust", "healthy"], "", ["corn/healthy", "corn/rust"]),
+        (["Corn___rust", "healthy"], 'crop = "corn"', ["corn/healthy", "corn/rust"]),
         (["Corn___rust", "Corn___healthy"], 'Crop = "Maize"', ["maize/healthy", "maize/rust"]),
         (["Corn___healthy", "Apple___healthy"], 'crop = "mixed"', ["apple/healthy", "corn/healthy"]),
         (["0", "Roya"], 'crop = "c"\n[aliases]\n0 = "healthy"\nroya = "rust"', ["c/healthy", "c/rust"]),
@@ -100,11 +100,10 @@ def test_unreadable_photos_are_named_and_clutter_is_ignored(tmp_path):
     ("folders", "message"),
     [
         ({}, "no class folder with readable photos"),
-        ({".": 3}, "lie directly in"),
+        ({".": 3}, "no row or class folder labels are not used .3."),
         ({"a": 3, "b": 0}, "only one class, a"),
         ({"test/a": 1}, "no train folder"),
-        ({"train/a": 1, "train/b": 1, "c": 1}, "ambiguous"),
-        ({"north/train/a": 1, "south/train/a": 1}, "looks like a lab's folder"),
+        ({f"{lab}/train/{name}": 1 for lab in ("north", "south") for name in "ab"}, "If the first level holds labs"),
     ],
 )
 def test_unusable_folders_are_explained(tmp_path, folders, message):

@@ -65,13 +65,14 @@ def photos_for(season: Season, collection: Collection, *, begun: bool) -> Photos
     stored = season.manifest if begun else None
     if stored:
         collection = listing.only_listed(collection, set(stored.photos))
+    digests = sorted({photo.digest for photo in collection.photos})
     (collection,) = grouped([collection])
-    others = (other.folder for other in seasons_in(season.folder.parent) if other.folder != season.folder)
+    others = [other.folder for other in seasons_in(season.folder.parent) if other.folder != season.folder]
     before = frozenset().union(*map(listing.load_trained, others))
-    (lab,), trained = split.separate([split.split(collection)], before)
+    (lab,), trained = split.separate([split.split(collection, listing.stored_sides(others))], before)
     if stored:
         lab = listing.as_stored(lab, collection.photos, season.folder, listing.load_trained(season.folder))
-    return Photos(lab, sorted({photo.digest for photo in collection.photos}), trained - before)
+    return Photos(lab, digests, trained - before)
 
 
 def set_up(

@@ -41,8 +41,8 @@ def assess(model: Model, path: Path, progress: Progress) -> Assessment:
 def sample(model: Model, path: Path, progress: Progress) -> Sample:
     """Of a folder with a split, the test side or else the validation side. Never a photo known to be trained on."""
     classes = _classes(model)
-    filing = layout.read_layout(path, lambda name: bool(_matches(name, classes)))
-    root, side = filing.folders[0], next((side for side in _SCORED if side in filing.given), "train")
+    source, filing = layout.read_layout(path, lambda name: bool(_matches(name, classes)))
+    root, side = source.top.path, next((side for side in _SCORED if side in filing.given), "train")
     names = sorted({photo.spelling for photo in filing.photos if photo.side == side})
     unknown = [name for name in names if not _matches(name, classes)]
     if names and unknown == names:
@@ -54,11 +54,11 @@ def sample(model: Model, path: Path, progress: Progress) -> Sample:
     labels |= {name: label for label, name in enumerate(unknown, len(classes))}
     photos, unread = read_photos(root, filing.photos, labels, progress)
     progress.note(f"Scoring the {'' if side == 'train' else f'{side} '}photos of {path}.")
-    for note in (*skipped_notes([*filing.skipped, *unread], root), *filing.notes):
+    for note in (*filing.reading, *skipped_notes([*filing.skipped, *unread], root), *filing.notes):
         progress.note(one_line(note))
     offered = [photo for photo in photos if photo.side == side]
     if not any(photo.label < len(classes) for photo in offered):
-        raise FedleafError(f"{path} has no class folder with photos that can be scored. {layout.advice(filing)}")
+        raise FedleafError(f"{path} has no class folder with photos that can be scored. {layout.advice(source)}")
 
     run = origin.find(model, near=[Path.cwd(), root.resolve().parent])
     training = origin.training(run)
@@ -108,7 +108,7 @@ def _unrelated(photos: Sequence[Photo], trained: Set[str]) -> list[Photo]:
         Photo(Path(), digest, -1, "train", look=look)
         for digest, look in _looks_of(trained - {photo.digest for photo in photos}).items()
     ]
-    grouped = grouped_photos([("", [*photos, *elsewhere])])
+    grouped = grouped_photos([[*photos, *elsewhere]])
     groups = {photo.group for photo in grouped if photo.digest in trained}
     return [photo for photo in grouped if photo.group not in groups]
 

@@ -32,7 +32,8 @@ class Findings(Stored):
     """Paths start at the lab's folder. `sides` counts each class's photos as a run of this lab would split them.
 
     `conflicts` are the `duplicates` that are filed under several classes. `imbalance` is the largest class over the
-    smallest that has photos. `problem` says why the lab cannot train, if it cannot.
+    smallest that has photos. `reading` says where the labels came from.
+    `problem` says why the lab cannot train, if it cannot.
     """
 
     lab: str
@@ -49,6 +50,7 @@ class Findings(Stored):
     tiny: list[str]
     background: Background | None
     names: list[str]
+    reading: list[str]
     notes: list[str]
     problem: str | None
 
@@ -60,9 +62,9 @@ class Inspection:
 
 
 def inspect(path: Path, crop: str | None, agreed: Sequence[AgreedClass], progress: Progress) -> Inspection:
-    filing = read_layout(path)
-    read = collect(filing, progress, crop=crop)
-    problem = training_problem(read, filing)
+    source, filing = read_layout(path)
+    read = collect(source, filing, progress, crop=crop)
+    problem = training_problem(read, source)
     if not read.photos and not read.skipped:
         raise FedleafError(problem)
     seen = [photo.look for photo in read.photos if photo.look is not None]
@@ -76,7 +78,7 @@ def inspect(path: Path, crop: str | None, agreed: Sequence[AgreedClass], progres
         return sorted(folders.shown(photo.path, lab.root) for photo in photos)
 
     def flagged(flags: np.ndarray) -> list[str]:
-        return paths([lab.photos[index] for index in np.flatnonzero(flags)])
+        return paths([read.photos[index] for index in np.flatnonzero(flags)])
 
     copies = _copies(lab.photos)
     counts, placed = Counter(p.label for p in lab.photos), Counter((p.label, p.side) for p in drawn.photos)
@@ -98,7 +100,8 @@ def inspect(path: Path, crop: str | None, agreed: Sequence[AgreedClass], progres
         tiny=flagged(sides < TINY_SIDE),
         background=check_background(lab.photos),
         names=[*near_misses.within(lab), *near_misses.against(lab, agreed)],
-        notes=[*read.notes, *drawn.notes[len(lab.notes) :]],
+        reading=list(read.reading),
+        notes=list(drawn.notes),
         problem=problem,
     )
     return Inspection(findings, lab)

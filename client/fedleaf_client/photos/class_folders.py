@@ -1,187 +1,170 @@
-"""Photos whose classes are the folders that they lie in."""
+"""Photos whose classes are the folders that they lie in.
+
+Folders are counted in levels from 1. Those of sides, and those that only wrap another, belong to no level.
+"""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import NoReturn
+from typing import NamedTuple
 
 from fedleaf_client.photos import folders
-from fedleaf_client.photos.filing import Filed, Filing, Side, side_named, without_crop
+from fedleaf_client.photos.filing import Filed, Filing, Side, some, without_crop
+from fedleaf_client.photos.folders import Folder
+from fedleaf_client.photos.lab_folder import Choices, LabFolder
+from fedleaf_common import sheets
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.names import normalise, words
+from fedleaf_common.names import normalise
 
-IsClass = Callable[[str], bool]
-
-_UNLABELLED = ("0", "extra", "unlabel", "unknown", "images", "predict", "sample")
-_DERIVED = {"aug", "augmented", "augmentation", "processed", "preprocessed", "resized", "segmented", "grayscale"}
-_VERSIONS = _DERIVED | {"raw", "original", "originals"}
-_ALIKE = 0.5
+INNERMOST = -1
 
 
-def from_folders(folder: Path, is_class: IsClass) -> Filing:
-    """`folder` holds class folders, or sides with those inside, or a folder of sides for each crop."""
-    filing, inner = Filing(), folders.subfolders(folder)
-    holders = [sub for sub in inner if folders.has_photos(sub)]
-    if _sides_in(folder):
-        _add_sides(filing, folder, None, is_class)
-    elif any(_sides_in(unwrapped(sub, is_class)[-1]) or _has_lab_file(sub) for sub in holders):
-        _add_nested(filing, folder, holders, is_class)
-    else:
-        _require_one_set(folder, holders, is_class)
-        _add_classes(filing, folder, "train", None)
-    derived = (photo for photo in filing.photos if _DERIVED & {*words(photo.path.parent.name)})
-    if copy := next((photo for photo in derived if folder in photo.path.parent.parents), None):
-        filing.notes.append(
-            f"{folders.shown(copy.path.parent, folder)} seems to hold altered copies. Cropped ones are not recognised, "
-            "and flatter the test figure: give the originals alone if you have them."
-        )
+class _Place(NamedTuple):
+    """A folder, with the names of the levels that lead to it, and how many of those lie above its side's folder."""
+
+    folder: Folder
+    names: tuple[str, ...] = ()
+    side: Side | None = None
+    above_side: int = 0
+
+    def name_at(self, level: int) -> str | None:
+        if len(self.names) < abs(level):
+            return None
+        return self.names[-1 if level == INNERMOST else level - 1]
+
+
+def from_folders(lab: LabFolder) -> Filing:
+    filing = Filing()
+    places = _without_unlabelled(list(_places(lab, _Place(lab.top), set())), lab)
+    labels = lab.lab_file.labels
+    level, crop_level = (labels.class_level, labels.crop_level) if labels.class_level else _levels(places, lab)
+    for place in places:
+        name = place.name_at(level)
+        if name and (place.folder.photos or level != INNERMOST or not place.folder.inner):
+            spelling = filing.add_class(folders.named(name), place.name_at(crop_level) if crop_level else None)
+            filing.photos += [Filed(photo, spelling, place.side or "train") for photo in place.folder.photos]
+        if place.side or (name and place.folder.photos):
+            filing.given.add(place.side or "train")
+    example = f", as in {folders.shown(filing.photos[0].path, lab.top.path)}" if filing.photos else ""
+    where = "the innermost folders" if level == INNERMOST else f"the folders at level {level}"
+    crops = f", and crops from those at level {crop_level}" if crop_level else ""
+    sides = some(place.folder.name for place in places if place.side and lab.side(place.folder.name))
+    filing.reading.append(
+        f"Classes come from {where}{crops}{example}." + (f" The split is yours: {sides}." if sides else "")
+    )
     return filing
 
 
-def unwrapped(folder: Path, is_class: IsClass) -> list[Path]:
-    """`folder`, and each one below that only wraps the next."""
-    chain = [folder]
-    while inner := _wrapped_by(chain[-1], is_class):
-        if inner.resolve() in [outer.resolve() for outer in chain]:
-            break
-        folders.require_shallow(folder, len(chain))
-        chain.append(inner)
-    return chain
+def _places(lab: LabFolder, place: _Place, trained: set[str]) -> Iterator[_Place]:
+    """A place and all below it. `trained` gathers the names found under train, which are no wrappers in other sides."""
+    yield place
+    folder = place.folder
+    sides = [sub for sub in folder.inner if lab.side(sub.name) and (sub.count or sub.name.isalpha())]
+    for sub in sorted(sides, key=lambda sub: lab.side(sub.name) != "train"):
+        yield from _places(lab, _Place(sub, place.names, lab.side(sub.name), len(place.names)), trained)
+    only = folder.only_inner
+    if only and not sides and not (lab.is_class(only.name) or normalise(only.name) in trained):
+        holds_sides = any(lab.side(sub.name) for sub in only.inner)
+        if only.name == folder.name or holds_sides or (len(place.names) == place.above_side and only.is_nested):
+            yield from _places(lab, place._replace(folder=only), trained)
+            return
+    for sub in folder.inner:
+        holds_tables = any(path.suffix.casefold() in sheets.SUFFIXES for path in sub.files)
+        if sub not in sides and (sub.count or not (sides or holds_tables)):
+            if place.side == "train":
+                trained.add(normalise(sub.name))
+            yield from _places(lab, place._replace(folder=sub, names=(*place.names, sub.name)), trained)
 
 
-def is_healthy(name: str) -> bool:
-    return "healthy" in words(name)
+def _without_unlabelled(places: Sequence[_Place], lab: LabFolder) -> list[_Place]:
+    """Beside train/, leave out what names none of its classes: extraimages/, test/*.jpg and test/0/."""
+    if not any(place.side == "train" and not place.above_side for place in places):
+        return list(places)
+    trained = {normalise(name) for place in places if place.side == "train" for name in place.names}
+
+    def is_known(place: _Place) -> bool:
+        return any(normalise(name) in trained or lab.is_class(name) for name in place.names)
+
+    if stray := next((place for place in places if not place.side and place.folder.count and is_known(place)), None):
+        name = stray.names[0]
+        choices = lab.as_sides(["train", name]) | {"It is to be left out": {"skip": [*lab.lab_file.labels.skip, name]}}
+        raise lab.refusal(f"{lab.top.path} is ambiguous: {name} holds a class, and lies beside the split.", choices)
+    kept = [place for place in places if place.side == "train"]
+    for side in ("validation", "test"):
+        own = [place for place in places if place.side == side]
+        named = {place.names[0] for place in own if place.names}
+        if len(named) > 1 or any(map(is_known, own)) or not any(place.folder.photos for place in own):
+            kept += own
+    return kept
 
 
-def _wrapped_by(folder: Path, is_class: IsClass) -> Path | None:
-    """The only folder with photos, if most of those lie in folders of its own."""
-    holders = [sub for sub in folders.subfolders(folder) if folders.has_photos(sub)]
-    if len(holders) != 1 or side_named(holders[0].name) or is_class(holders[0].name):
-        return None
-    loose = sum(1 for _ in folders.loose_photos(holders[0]))
-    return holders[0] if any(itertools.islice(folders.photos_in(holders[0]), 2 * loose, None)) else None
-
-
-def _sides_in(folder: Path) -> list[Path]:
-    """Without look-alikes that hold nothing, such as train_labels beside train_images."""
-    named = [sub for sub in folders.subfolders(folder) if side_named(sub.name)]
-    return [sub for sub in named if len(words(sub.name)) == 1 or folders.has_photos(sub)]
-
-
-def _add_sides(filing: Filing, folder: Path, crop: str | None, is_class: IsClass) -> None:
-    splits = _sides_in(folder)
-    sides = {side: sub for sub in splits if (side := side_named(sub.name))}
-    others = [sub for sub in folders.subfolders(folder) if sub not in splits and folders.has_photos(sub)]
-    spare = [sub for sub in others if normalise(sub.name).startswith(_UNLABELLED[1:])]
-    if others != spare or len(sides) < len(splits):
+def _levels(places: Sequence[_Place], lab: LabFolder) -> tuple[int, int | None]:
+    """The level of the classes, and that of their crops if there is one."""
+    held = [place for place in places if place.folder.photos and place.names]
+    firsts = list({p.names: p.folder for p in places[::-1] if p.names == (p.folder.name,) and p.folder.count}.values())[
+        ::-1
+    ]
+    listed = " or ".join(f"{folder.path} ({folder.count:,} photos)" for folder in firsts[:3])
+    if any(path.name.casefold() == "lab.toml" for folder in firsts for path in folder.files):
         raise FedleafError(
-            f"{folder} is ambiguous: it holds {', '.join(sub.name for sub in splits + others)}. "
-            "Keep either class folders, or one each of train, val and test with the class folders inside."
+            f"{lab.top.path} holds labs, each with its lab.toml. Give their own folders, as in {listed}."
         )
-    trained: set[str] = set()
-    for side, sub in sorted(sides.items(), key=lambda item: item[0] != "train"):
-        inner = _undoubled(sub, lambda name: normalise(name) in trained or is_class(name))
-        names = [normalise(path.name) for path in folders.subfolders(inner)]
-        unnamed = all(name not in trained and name.startswith(_UNLABELLED) for name in names) and len(names) < 2
-        if side != "train" and unnamed and not any(map(is_class, names)) and folders.has_photos(inner):
-            spare.append(sub)
-            continue
-        if side == "train":
-            _require_one_set(inner, [path for path in folders.subfolders(inner) if folders.has_photos(path)], is_class)
-        _add_classes(filing, inner, side, crop)
-        trained.update(names)
-    for sub in spare:
-        count = sum(1 for _ in folders.photos_in(sub))
-        filing.notes.append(f"The photos in {folders.shown(sub, folder)} have no class and are not used ({count}).")
+    deepest = max((len(place.names) for place in held), default=1)
+    levels = [1, *(level for level in range(2, deepest + 1) if _could_be_classes(held, level))]
+    if levels[:2] == [1, 2] and _are_crops(held):
+        return 2, 1
+    outer = {normalise(place.names[0]) for place in held if len(place.names) == 1}
+    repeats = [p.names[0] for p in held if normalise(p.names[-1]) in outer - {normalise(p.names[0])}]
+    if repeats:
+        levels = [1, INNERMOST]
+    known = [n for n in levels if any(lab.is_class(name) for place in held if (name := place.name_at(n)))]
+    if len(levels) == 1 or known:
+        return (known or levels)[0], None
+    choices: Choices = {
+        f"The classes are {some(place.name_at(level) or '' for place in held)}": {"class_level": level}
+        for level in levels
+    }
+    if repeats:
+        choices[f"{repeats[0]} is to be left out"] = {"skip": [*lab.lab_file.labels.skip, repeats[0]]}
+        raise lab.refusal(
+            f"{lab.top.path} is ambiguous: its folder {repeats[0]} repeats the classes around it.", choices
+        )
+    if 2 in levels:
+        choices[f"The crops are {some(p.names[0] for p in held)}, each with its classes"] = {
+            "class_level": 2,
+            "crop_level": 1,
+        }
+        if levels == [1, 2] and not any(place.side for place in held):
+            choices |= lab.as_sides(folder.name for folder in sorted(firsts, key=lambda folder: -folder.count))
+    raise lab.refusal(
+        f"{lab.top.path} is ambiguous: more than one level of its folders could hold the classes. If the first level "
+        f"holds labs, or raw and augmented versions of one set, give the folders that you mean, such as {listed}. "
+        "Prefer raw photos: fedleaf augments by itself.",
+        choices,
+    )
 
 
-def _undoubled(side: Path, is_class: IsClass) -> Path:
-    """Unzipping train.zip into train gives train/train."""
-    chain = [side]
-    while len(inner := folders.subfolders(chain[-1])) == 1 and side_named(inner[0].name):
-        if chain[-1].resolve() not in inner[0].resolve().parents:
-            break
-        folders.require_shallow(side, len(chain))
-        chain.append(inner[0])
-    return unwrapped(chain[-1], is_class)[-1]
+def _could_be_classes(held: Sequence[_Place], level: int) -> bool:
+    """Whether a level's names recur under several folders, or are words that sort most photos further."""
+    deep = [place for place in held if len(place.names) >= level]
+    pairs = {(place.names[: level - 1], normalise(place.names[level - 1])) for place in deep}
+    parents = Counter(name for _, name in pairs)
+    recurring = sum(count > 1 for count in parents.values())
+    branches = len(pairs) > len({above for above, _ in pairs})
+    holds_most = 2 * sum(len(place.folder.photos) for place in deep) > sum(len(place.folder.photos) for place in held)
+    numbered = all(any(map(str.isdigit, name)) for name in parents)
+    return recurring > 1 or (branches and holds_most and (recurring > 0 or not numbered))
 
 
-def _add_classes(filing: Filing, folder: Path, side: Side, crop: str | None) -> None:
-    classes = folders.subfolders(folder)
-    siblings = {path.resolve() for path in classes}
-    for path in classes:
-        spelling = filing.add_class(path.name, crop)
-        filing.photos += [Filed(photo, spelling, side) for photo in folders.photos_in(path, siblings)]
-    if loose := sum(1 for _ in folders.loose_photos(folder)):
-        name = folders.printable(folder.resolve().name)
-        filing.notes.append(f"Photos that lie directly in {name} have no class and are not used ({loose}).")
-    filing.given.add(side)
-
-
-def _add_nested(filing: Filing, folder: Path, holders: Sequence[Path], is_class: IsClass) -> None:
-    """Folders that each have their own sides: classes, crops, labs, or versions of one set."""
-    inner = {sub: unwrapped(sub, is_class)[-1] for sub in holders}
-    if labs := [sub for sub in holders if _has_lab_file(sub)]:
-        _refuse_labs(folder, labs)
-    if not all(map(_sides_in, inner.values())) or any(_VERSIONS & {*words(sub.name)} for sub in holders):
-        _refuse_versions(folder, holders, is_class)
-    if not any(folders.subfolders(side) for sub in inner.values() for side in _sides_in(sub)):
-        for holder, sub in inner.items():
-            for path, side in ((path, side) for path in _sides_in(sub) if (side := side_named(path.name))):
-                spelling = filing.add_class(holder.name)
-                filing.photos += [Filed(photo, spelling, side) for photo in folders.photos_in(path)]
-                filing.given.add(side)
-        return
-    classes = {holder.name: _class_names(sub, is_class) for holder, sub in inner.items()}
-    if not _are_crops(classes):
-        _refuse_labs(folder, holders)
-    for holder, sub in inner.items():
-        _add_sides(filing, sub, holder.name, is_class)
-
-
-def _class_names(folder: Path, is_class: IsClass) -> set[str]:
-    return {path.name for side in _sides_in(folder) for path in folders.subfolders(_undoubled(side, is_class))}
-
-
-def _are_crops(classes: Mapping[str, set[str]]) -> bool:
-    """A crop's classes are named after it, or mostly differ from the other crops'. Labs' are much alike."""
-    if fmean(any(without_crop(name, crop) for name in names) for crop, names in classes.items()) > _ALIKE:
+def _are_crops(held: Sequence[_Place]) -> bool:
+    """Whether level 2 is named after level 1, or each folder of level 1 has sides with classes of its own."""
+    below = defaultdict(set)
+    for place in held:
+        below[place.names[0]].add(place.name_at(2) or "")
+    if all("" not in names for names in below.values()) and (
+        fmean(any(without_crop(name, crop) for name in names) for crop, names in below.items()) > 0.5
+    ):
         return True
-    sets = [{normalise(name) for name in names} for names in classes.values()]
-    return fmean([len(a & b) / max(len(a | b), 1) for a, b in itertools.combinations(sets, 2)] or [0]) < _ALIKE
-
-
-def _require_one_set(folder: Path, holders: Sequence[Path], is_class: IsClass) -> None:
-    """Refuse to take for classes folders that hold class folders themselves."""
-    below = {sub: [path.name for path in folders.subfolders(unwrapped(sub, is_class)[-1])] for sub in holders}
-    sets = [sub for sub, names in below.items() if len(names) > 1 and not any(folders.loose_photos(sub))]
-    if any(is_class(sub.name) or is_healthy(sub.name) for sub in holders) or not sets:
-        return
-    if any(_VERSIONS & {*words(sub.name)} for sub in holders):
-        _refuse_versions(folder, holders, is_class)
-    if labs := [sub for sub in sets if any(map(is_healthy, below[sub]))]:
-        _refuse_labs(folder, labs)
-
-
-def _refuse_versions(folder: Path, holders: Sequence[Path], is_class: IsClass) -> NoReturn:
-    def described(sub: Path) -> str:
-        split = ", already split" if _sides_in(unwrapped(sub, is_class)[-1]) else ""
-        return f"{sub} ({sum(1 for _ in folders.photos_in(sub))} photos{split})"
-
-    choices = " or ".join(map(described, holders))
-    raise FedleafError(
-        f"{folder} is ambiguous: it holds several sets of photos. Give one of them: {choices}. "
-        "Prefer raw photos: fedleaf augments by itself, and ready-made copies flatter the test figure."
-    )
-
-
-def _refuse_labs(folder: Path, labs: Sequence[Path]) -> NoReturn:
-    raise FedleafError(
-        f"{labs[0]} looks like a lab's folder, not a class of {folder}. Give each lab's own folder, as in "
-        f"{' '.join(map(str, labs[:2]))}. For one lab with several crops, name its class folders Crop___class."
-    )
-
-
-def _has_lab_file(folder: Path) -> bool:
-    return any(path.name.casefold() == "lab.toml" for path in folders.files_in(folder))
+    names = [normalise(name) for name in itertools.chain(*below.values())]
+    return all(place.side and place.above_side == 1 for place in held) and len(set(names)) > 0.75 * len(names)

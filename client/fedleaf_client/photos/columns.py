@@ -1,136 +1,159 @@
-"""Finding a CSV's separator, its header, and the columns that give each photo's file, class, side, crop and plot."""
+"""Which of a table's columns give the class, the side, the crop and the plot. What lab.toml says comes first."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
-from fedleaf_client.photos.finder import Finder, looks_like_photo
-from fedleaf_common import sheets
+from fedleaf_client.photos.filing import some
+from fedleaf_client.photos.lab_folder import Choices, LabFolder
+from fedleaf_client.photos.tables import Column, Table
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.names import normalise, words
-from fedleaf_common.sheets import Row
 
-_SAMPLE_BYTES = 2**16
-_NAMING = {"id", "name", "code", "no", "nr", "num", "number", "type", "leaf"}
-_PHOTO = {"photo", "image", "img", "file", "filename", "filepath", "path", "picture"}
-_LABEL = {"label", "labels", "class", "classname", "disease", "diagnosis", "category", "condition", "target"}
-_REVISED = {"corrected", "correction", "true", "correct", "new", "final", "predicted"}
-_PLOTS = ({"plot", "plotid"}, {"plant", "plantid", "tree"})
-"""The wider first: plants are often numbered anew in each plot."""
+_FILLERS = {"id", "name", "code", "no", "nr", "num", "number", "type", "leaf", "image", "photo"}
+_LABEL = {"label", "labels", "disease", "diseases", "diagnosis", "enfermedad", "maladie", "doença", "etiqueta"}
+_CLASS = _LABEL | {"class", "classname", "category", "target", "choice", "clase", "classe", "corrected", "correction"}
+_BESIDE_CLASS = {"true", "correct", "new", "final", "predicted", "plant"}
+_YES = {"1", "true", "yes", "x"}
+_NO = {"0", "false", "no", ""}
 
 
-@dataclass(frozen=True)
-class Table:
-    """`photo` is a column's index. `header` is empty if the file has none."""
+class Roles(NamedTuple):
+    """`classes` holds each column that could give the class. They are `titled` as that, or only look the part."""
 
-    path: Path
-    header: list[str]
-    rows: list[Row]
-    photo: int
-
-    def cells(self, column: int) -> list[str]:
-        return [_cell(row, column) for _, row in self.rows]
-
-    def named(self, names: set[str], beside: set[str] = _NAMING) -> list[int]:
-        """The filled columns whose titles have one of these words, and no others than those `beside`."""
-        titled = (i for i, title in enumerate(self.header) if _titled(title, names, beside))
-        return [i for i in titled if i != self.photo and any(self.cells(i))]
-
-    @property
-    def label(self) -> int | None:
-        """The column that is titled as the labels, or the only other one of a file without titles."""
-        if not self.header:
-            return self.only_other
-        columns = self.named(_LABEL | {"corrected", "correction"}, _NAMING | _REVISED | {"plant"})
-        for other in columns[1:]:
-            if not self._agree(columns[0], other):
-                raise FedleafError(
-                    f"{self.path} is ambiguous: its columns {self.header[columns[0]]} and {self.header[other]} give "
-                    "different classes. Put the right ones in a column named label, and rename or remove the other."
-                )
-        return min(columns, key=lambda i: all(cell.isdecimal() for cell in self.cells(i) if cell), default=None)
-
-    def _agree(self, first: int, second: int) -> bool:
-        """Whether two columns are the same, or a code and its name. A column of corrections is never a code."""
-        a, b = ([normalise(cell) for cell in self.cells(column)] for column in (first, second))
-        revised = _REVISED & {*words(self.header[first]), *words(self.header[second])}
-        return a == b or (not revised and one_to_one(a, b) and [*map(bool, a)] == [*map(bool, b)])
-
-    @property
-    def only_other(self) -> int | None:
-        known = {self.photo, self.side, self.crop, *(i for names in _PLOTS for i in self.named(names))}
-        others = [i for i in range(max(len(row) for _, row in self.rows)) if i not in known and any(self.cells(i))]
-        return others[0] if len(others) == 1 else None
-
-    @property
-    def side(self) -> int | None:
-        return next(iter(self.named({"split", "set", "subset", "side", "partition"})), None)
-
-    @property
-    def crop(self) -> int | None:
-        return next(iter(self.named({"crop", "species"})), None)
-
-    @property
-    def plot(self) -> int | None:
-        column = next((i for names in _PLOTS for i in self.named(names)), None)
-        if column is not None and words(self.header[column]) in (["plant"], ["plant", "name"], ["plant", "type"]):
-            values = {cell for cell in self.cells(column) if cell}
-            if all(len(value) > 2 and not any(map(str.isdigit, value)) for value in values):
-                raise FedleafError(
-                    f"{self.path} is ambiguous: its column {self.header[column]} holds words, such as {min(values)}. "
-                    'Rename it to "crop" if they are crops, or to "plant id" if they tell single plants apart.'
-                )
-        return column
+    classes: list[Column]
+    titled: bool
+    split: Column | None
+    crop: Column | None
+    plot: Column | None
 
 
-def read_table(path: Path, finder: Finder) -> Table | None:
-    """None if no column names photos. That column is found by its content, so its title may be in any language."""
-    sample = sheets.read_text(path, _SAMPLE_BYTES)
-    fits = {
-        (separator, column): fit
-        for separator in sheets.SEPARATORS
-        for column, fit in enumerate(_fits(sheets.rows_of(sample, separator, path), path, finder))
-    }
-    if not fits or not max(fits.values())[0]:
-        return None
-    if path.stat().st_size > sheets.MAX_BYTES:
-        raise FedleafError(f"{path} is over {sheets.MAX_BYTES // 10**6} MB. Keep only the photo and label columns.")
-    separator, column = max(fits, key=fits.__getitem__)
-    rows = sheets.rows_of(sheets.read_text(path), separator, path)
-    cells = (_cell(row, column) for _, row in rows)
-    named = (looks_like_photo(c) or (not _titled(c, _PHOTO, _NAMING) and finder.candidates(c, path)) for c in cells)
-    if (first := next((i for i, is_photo in enumerate(named) if is_photo), None)) is None:
-        return None
-    above = [i for i in range(first) if _cell(rows[i][1], column) and sum(map(bool, rows[i][1])) > 1]
-    titled = [i for i in above if any(_titled(cell, _LABEL | _PHOTO, _NAMING) for cell in rows[i][1])]
-    if not above:
-        return Table(path, [], rows[first:], column)
-    header = (titled or above)[-1]
-    return Table(path, rows[header][1], [row for row in rows[header + 1 :] if row[1] != rows[header][1]], column)
+def roles_of(table: Table, lab: LabFolder) -> Roles:
+    chosen = {key: _chosen(table, wanted) for key, wanted in lab.lab_file.labels if key.endswith("_column") and wanted}
+    free = [column for column in table.others if column not in chosen.values()]
+    split = chosen.get("split_column", next((column for column in free if _is_split(column, lab)), None))
+    crop = chosen.get("crop_column", _first(free, {"crop", "species"}))
+    # The wider first: plants are often numbered anew in each plot.
+    plot = chosen.get("plot_column", _first(free, {"plot", "plotid"}) or _first(free, {"plant", "plantid", "tree"}))
+    if plot and "plot_column" not in chosen and _title(plot) == ["plant"] and _holds_words(plot):
+        choices: Choices = {
+            "They are crops": {"crop_column": plot.key},
+            "They tell plants apart": {"plot_column": plot.key},
+        }
+        raise lab.refusal(f"{table.path} is ambiguous: {plot.title} holds words, such as {some(plot.cells)}.", choices)
+    if "class_column" in chosen:
+        column = chosen["class_column"]
+        return Roles([column] if column else [], True, split, crop, plot)
+    free = [column for column in free if column not in (split, plot)]
+    flags = _flags(free)
+    one_hot = [_one_hot(flags)] if flags else []
+    titled = [column for column in free if column not in flags and _is_titled_class(column)]
+    titled += [c for c in one_hot if sum(cell != "" and ";" not in cell for cell in c.cells) >= 0.8 * len(c.cells)]
+    if len(classes := _distinct(titled)) == 1:
+        classes = [column for column in free if _sorts_photos(column) and _spells_out(column, classes[0])] or classes
+    if classes:
+        return Roles(classes, True, split, None if crop in classes else crop, plot)
+    rest = [*one_hot, *(column for column in free if column not in (crop, *flags))]
+    return Roles(_distinct([c for c in rest if _sorts_photos(c, alone=len(rest) == 1)]), False, split, crop, plot)
 
 
 def one_to_one(first: Sequence[str], second: Sequence[str]) -> bool:
     """Whether two columns divide the rows alike."""
-    pairs = {(normalise(a), normalise(b)) for a, b in zip(first, second, strict=True)}
+    pairs = {(normalise(a), normalise(b)) for a, b in set(zip(first, second, strict=True))}
     return len(pairs) == len({a for a, _ in pairs}) == len({b for _, b in pairs})
 
 
-def _fits(rows: Sequence[Row], path: Path, finder: Finder) -> list[tuple[bool, int, bool, int, int]]:
-    """For each column, how well it names photos. A row number may match files too, so endings and titles count."""
-    fits, rows = [], rows[:200]
-    for column in range(max((len(row) for _, row in rows), default=0)):
-        cells = [_cell(row, column) for _, row in rows]
-        found = {cell for cell in cells if finder.candidates(cell, path)}
-        titled = any(_titled(cell, _PHOTO, _NAMING) for cell in cells[:20])
-        width = max((len(row) for _, row in rows if _cell(row, column) in found), default=0)
-        fits.append((bool(found), sum(map(looks_like_photo, found)), titled, len(found), width))
-    return fits
+def _chosen(table: Table, wanted: str | int | tuple[str, ...]) -> Column | None:
+    """None for "none", and where this table lacks the column."""
+    if isinstance(wanted, tuple):
+        columns = [column for title in wanted if (column := _chosen(table, title))]
+        return _one_hot(columns) if columns else None
+    return next((column for column in table.others if column.is_named(wanted)), None)
 
 
-def _titled(title: str, names: set[str], beside: set[str]) -> bool:
-    written = set(words(title))
-    return bool(written & names) and written <= names | beside
+def require_chosen(tables: Sequence[Table], lab: LabFolder) -> None:
+    """Refuse a column in lab.toml that no table has."""
+    columns = [column for table in tables for column in (table.photo, *table.others)]
+    for key, wanted in lab.lab_file.labels:
+        if key.endswith("_column") and wanted and str(wanted).casefold() != "none":
+            for title in wanted if isinstance(wanted, tuple) else [wanted]:
+                if not any(column.is_named(title) for column in columns):
+                    raise FedleafError(
+                        f"{lab.lab_file_path}: {key} is {title}, but no table that names photos has such a column. "
+                        f"Choose from: {', '.join(dict.fromkeys(str(column.key) for column in columns))}."
+                    )
 
 
-def _cell(row: Sequence[str], column: int) -> str:
-    return row[column] if column < len(row) else ""
+def _is_titled_class(column: Column) -> bool:
+    """As `Disease name` and `image_class_label` are, and `disease severity` and a yes-or-no `has disease` are not."""
+    ends_as_label = _LABEL.intersection(_title(column)[-1:]) and not _is_flag(column)
+    return bool(ends_as_label) or _is_titled(column, _CLASS, _BESIDE_CLASS)
+
+
+def _is_flag(column: Column) -> bool:
+    return isinstance(column.key, str) and {cell.casefold() for cell in set(column.cells)} <= _YES | _NO
+
+
+def _flags(columns: Sequence[Column]) -> list[Column]:
+    """The 0/1 columns, if there are several, less any that says yes to every row beside others that vary."""
+    flags = [column for column in columns if _is_flag(column) and not _is_titled(column, _CLASS, _BESIDE_CLASS)]
+    if any(len(set(column.cells)) > 1 for column in flags):
+        flags = [column for column in flags if not {cell.casefold() for cell in column.cells} <= _YES]
+    return flags if len(flags) > 1 else []
+
+
+def _one_hot(columns: Sequence[Column]) -> Column:
+    titles = [str(column.key) for column in columns]
+    rows = zip(*(column.cells for column in columns), strict=True)
+    marked = ([title for title, cell in zip(titles, row, strict=True) if cell.casefold() in _YES] for row in rows)
+    return Column(titles, 0, [";".join(own) for own in marked])
+
+
+def _distinct(columns: Sequence[Column]) -> list[Column]:
+    """Without the columns that only repeat another, or give codes for it."""
+    unique = {tuple(map(normalise, column.cells)): column for column in reversed(columns)}.values()
+    return [column for column in columns if column in unique and not any(_spells_out(c, column) for c in unique)]
+
+
+def _spells_out(names: Column, codes: Column) -> bool:
+    return _holds_codes(codes) and not _holds_codes(names) and one_to_one(names.cells, codes.cells)
+
+
+def _holds_codes(column: Column) -> bool:
+    return all(cell.isdecimal() for cell in column.cells if cell) or "code" in words(str(column.key))
+
+
+def _sorts_photos(column: Column, *, alone: bool = False) -> bool:
+    """Whether a column is mostly filled, with values that recur and are no dates or measurements."""
+    counts = Counter(filter(None, column.cells))
+    recur = len(counts) <= 0.8 * counts.total() or (alone and counts.total() <= 20)
+    measured = all(re.match(r"-?\d+[-/.:,]\d", value) for value in counts)
+    return len(counts) > 1 and 2 * counts.total() >= len(column.cells) and recur and not measured
+
+
+def _is_split(column: Column, lab: LabFolder) -> bool:
+    """By its title, or by its values. The title "side" alone is not enough: that may be a leaf's upper or lower."""
+    values = set(filter(None, column.cells))
+    by_values = len(values) < 10 and 2 * sum(bool(lab.side(value)) for value in values) >= len(values)
+    return by_values or _is_titled(column, {"split", "set", "subset", "partition"}, {"data", "dataset"})
+
+
+def _holds_words(column: Column) -> bool:
+    is_identifier = {"id", "code", "no"}.intersection(words(str(column.key)))
+    return not is_identifier and all(len(cell) > 2 and not any(map(str.isdigit, cell)) for cell in column.cells if cell)
+
+
+def _first(columns: Sequence[Column], names: set[str]) -> Column | None:
+    return next((column for column in columns if _is_titled(column, names, set())), None)
+
+
+def _is_titled(column: Column, names: set[str], beside: set[str]) -> bool:
+    title = set(_title(column))
+    return bool(title & names) and title <= names | beside
+
+
+def _title(column: Column) -> list[str]:
+    """The telling words of a title, without the group that a survey tool puts before it."""
+    parts = ([word for word in words(part) if word not in _FILLERS] for part in re.split(r"[/:.\-]", str(column.key)))
+    return next(filter(None, reversed(list(parts))), [])

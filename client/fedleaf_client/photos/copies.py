@@ -1,7 +1,7 @@
 """Which photos are copies of one another, and which must therefore stay on one side of a split."""
 
 import hashlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -39,12 +39,17 @@ def originals(digests: Sequence[str], seen: Sequence[np.void]) -> dict[str, str]
     return _by_representative(sets.subsets())
 
 
-def groups(pictures: Sequence[str], plots: Sequence[Hashable | None]) -> dict[str, str]:
-    """For each of the `originals`, a digest for all that it shares a plot with, directly or through a copy."""
+def groups(pictures: Sequence[str], plots: Sequence[tuple[int, str] | None]) -> dict[str, str]:
+    """For each of the `originals`, a digest for all that it shares a plot with, directly or through a copy.
+
+    A plot is a lab's number and a name. The number keeps labs' plots apart, in digits that decide no side or order.
+    """
     sets, marks = DisjointSet(pictures), set()
     for picture, plot in zip(pictures, plots, strict=True):
         if plot is not None:
-            marks.add(mark := hashlib.sha256(ascii(plot).encode()).hexdigest())
+            number, name = plot
+            digest = hashlib.sha256(ascii(name).encode()).hexdigest()
+            marks.add(mark := f"{digest[:8]}{number:08x}{digest[16:]}")
             sets.add(mark)
             sets.merge(picture, mark)
     return {

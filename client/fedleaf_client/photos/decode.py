@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin
 
-from fedleaf_client.photos import colour, depth, memory
+from fedleaf_client.photos import colour, depth, jpeg_end, memory
 from fedleaf_common.arrays import Pixels
 from fedleaf_common.errors import FedleafError
 
@@ -72,7 +72,16 @@ def decode(path: Path, size: int, content: bytes | None = None, *, to_srgb: bool
             needed = memory.for_pixels(stored, file) + memory.for_file(stored.format or "", length)
             _require_within_limits(path, stored, needed)
             with memory.reserved(needed), closing(stored):
-                return _decoded(path, file, stored, size, to_srgb)
+                try:
+                    if stored.format == "JPEG" and jpeg_end.ends_in_zeros(file):
+                        raise OSError("no end mark")
+                    return _decoded(path, file, stored, size, to_srgb)
+                except OSError as error:
+                    file.seek(0)
+                    if stored.format != "JPEG" or error.errno or not (whole := jpeg_end.with_end_mark(file.read())):
+                        raise
+                mended = io.BytesIO(whole)
+                return _decoded(path, mended, _open(path, mended), size, to_srgb)
     except UnreadablePhotoError:
         raise
     except Exception as error:  # Each decoder raises its own kinds.

@@ -1,9 +1,13 @@
-"""How a lab has filed its photos, whether in folders or in a CSV, before any of them is opened."""
+"""How a lab has filed its photos, whether in folders or in a table, before any of them is opened."""
 
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from fedleaf_common.class_list import MAX_CLASSES
+from fedleaf_common.errors import FedleafError
 from fedleaf_common.names import words
 
 Side = Literal["train", "validation", "test"]
@@ -19,6 +23,7 @@ _SIDES: dict[str, Side] = {
 }
 _FILLERS = {"images", "image", "imgs", "img", "photos", "set", "data", "dataset", "split", "labels"}
 _CROP_MARK = "___"
+_EXAMPLES = 3
 
 
 class Filed(NamedTuple):
@@ -39,15 +44,20 @@ class Skipped(NamedTuple):
 class Filing:
     """`classes` gives each spelling's crop, if it has one, and its name. `given` are the sides that the user made.
 
-    `folders` lead from the one that the user named down through its wrappers.
+    `reading` says where the labels came from, and `notes` what was not used, apart from the `skipped`.
     """
 
     classes: dict[str, tuple[str | None, str]] = field(default_factory=dict)
     photos: list[Filed] = field(default_factory=list)
     given: set[Side] = field(default_factory=set)
     skipped: list[Skipped] = field(default_factory=list)
+    reading: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    folders: list[Path] = field(default_factory=list)
+
+    def leave_out(self, what: str, items: Sequence[str]) -> None:
+        if items:
+            more = ", ..." if len(items) > _EXAMPLES else ""
+            self.notes.append(f"{what} are not used ({len(items):,}): {', '.join(items[:_EXAMPLES])}{more}")
 
     def add_class(self, name: str, crop: str | None = None) -> str:
         """Returns the class's spelling, which names the `crop` if there is one, so that no two crops share it."""
@@ -58,6 +68,11 @@ class Filing:
         else:
             spelling, parts = f"{crop}{_CROP_MARK}{name}", (crop, name)
         self.classes.setdefault(spelling, parts)
+        if len(self.classes) > MAX_CLASSES:
+            raise FedleafError(
+                f"There are over {MAX_CLASSES:,} classes, which is the limit, such as {spelling}. If those are no "
+                "classes, give the right class_column or class_level under [labels] in lab.toml."
+            )
         return spelling
 
 
@@ -84,3 +99,15 @@ def without_crop(name: str, crop: str) -> str | None:
 
 def _written(part: str) -> bool:
     return bool(part.replace("_", "").replace("-", "").strip())
+
+
+def toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{toml(key)} = {toml(item)}" for key, item in value.items()) + " }"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def some(values: Iterable[str]) -> str:
+    """A few of the distinct values, for a message."""
+    distinct = [value[:60] for value in dict.fromkeys(values) if value]
+    return ", ".join(distinct[:4]) + (f" and {len(distinct) - 4:,} more" if len(distinct) > 4 else "")

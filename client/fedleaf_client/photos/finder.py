@@ -1,93 +1,128 @@
-"""From a CSV's cell to the photo that it means."""
+"""From a table's cell to the photo that it means."""
 
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cache, cached_property
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
 
-from fedleaf_client.photos import folders
 from fedleaf_client.photos.decode import SUFFIXES
+from fedleaf_common.names import normalise
 
 _MAX_CELL = 1000
+_HASH_PREFIX = re.compile(r"^[0-9a-f]{8}(?:-?[0-9a-f]{4}){0,6}[-_]", re.IGNORECASE)
+_FILE_NAME = re.compile(f"(?:{'|'.join(map(re.escape, SUFFIXES))})(?=$|\\?)", re.IGNORECASE)
+
+
+class _Match(NamedTuple):
+    """`looseness` is 0 for a name as it is on disk. `placed` tells if a folder that the cell names holds the photos."""
+
+    photos: list[Path]
+    looseness: int = 0
+    placed: bool | None = None
 
 
 class Finder:
-    """A cell may be a path from the CSV's folder or from here, or the end of a path in `folder`, down to the stem."""
+    """A cell may be a path from the table's folder or from here, or the end of a photo's path, down to the stem."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    @cached_property
-    def photos(self) -> list[Path]:
-        return list(folders.photos_in(self.folder))
-
-    def candidates(self, cell: str, table: Path) -> list[Path]:
-        """Several if the cell does not tell them apart."""
-        return self._match(cell, table)[0]
+    def __init__(self, folder: Path, photos: Sequence[Path]) -> None:
+        self._folder = folder
+        self._photos = photos
+        self._by_folders = cache(self._index_folders)
 
     def column(self, cells: Sequence[str], table: Path) -> list[list[Path]]:
-        """Each cell's candidates. Folders may all be another machine's, but if some are right, a wrong one counts.
+        """Each cell's photo: none if it is gone, and several if the cell does not tell them apart.
 
-        Cameras reuse their names, so a deleted day1/IMG_1.jpg must not lend its class to day2/IMG_1.jpg.
+        A row whose photo is gone takes no namesake: none that another row names more exactly, and none in another
+        folder, unless all the table's folders are out of date.
         """
-        matches = [self._match(cell, table) for cell in cells]
-        strict = any(placed for _, placed in matches)
-        return [[] if strict and placed is False else paths for paths, placed in matches]
+        matches = {cell: self._match(cell, table) for cell in set(cells)}
+        closest = {m.photos[0]: m.looseness for m in sorted(matches.values(), key=lambda m: -m.looseness) if m.photos}
+        folders_hold = any(match.placed for match in matches.values())
+        for cell, match in matches.items():
+            if match.photos and (
+                match.looseness > closest[match.photos[0]] or (folders_hold and match.placed is False)
+            ):
+                matches[cell] = _Match([])
+        return [matches[cell].photos for cell in cells]
 
-    def _match(self, cell: str, table: Path) -> tuple[list[Path], bool | None]:
-        """The candidates, and whether they lie in the folder that the cell names, if it names one."""
-        parts = [part for part in re.split(r"[/\\]", cell) if part not in ("", ".")]
-        if not parts or len(cell) > _MAX_CELL or "\0" in cell:
-            return [], None
-        if looks_like_photo(cell):
-            places = (table.parent / cell, self.folder / cell, *[Path(cell)][: len(parts) > 1])
-            if found := next((place for place in places if _is_file(place)), None):
-                return [self._respelt(found)], len(parts) > 1 or None
-        name = _key(parts[-1])
-        named = self._by_name.get(name) or self._by_name.get(_key(Path(parts[-1]).stem) * looks_like_photo(cell), [])
-        depths = [_common_end(parts[:-1], path.parent.parts) for path in named]
-        best = [path for path, depth in zip(named, depths, strict=True) if depth == max(depths)]
-        return best, any(depths) if len(parts) > 1 else None
+    def in_folder(self, cell: str, folder: str, table: Path) -> list[Path]:
+        """The photos of this name in a folder of that name."""
+        match = self._match(f"{folder}/{cell}", table)
+        return match.photos if match.placed else []
 
-    def _respelt(self, path: Path) -> Path:
-        """As a walk through the folder spells it, so that both know a photo as the same one."""
-        if (
-            path.is_relative_to(self.folder)
-            and ".." not in path.parts
-            and path.is_absolute() == self.folder.is_absolute()
-        ):
-            return path
-        full, folder = path.parent.resolve() / path.name, self.folder.resolve()
-        return self.folder / full.relative_to(folder) if full.is_relative_to(folder) else path
+    def _match(self, cell: str, table: Path) -> _Match:
+        if len(cell) > _MAX_CELL or "\0" in cell or not cell.strip("/\\."):
+            return _Match([])
+        ending = _FILE_NAME.search(cell)
+        *above, name = re.split(r"[/\\]+", unquote(cell[: ending.end()] if ending else cell).rstrip("/\\"))
+        starts = [table.parent, self._folder, Path()] if above else [table.parent, self._folder]
+        for start in starts if ending else ():
+            if photo := self._at(start / cell):
+                return _Match([photo], placed=bool(above) or None)
+        stem = _FILE_NAME.sub("", name)
+        keys = [
+            _key(name),
+            _key(stem),
+            f"/{_plain(stem)}",
+            f"/{_plain(_HASH_PREFIX.sub('', stem))}",
+            f"#/{_plain(stem)}",
+        ]
+        for looseness, key in enumerate(keys):
+            if key in self._by_name:
+                index = self._by_folders(key)
+                folders = tuple(normalise(part) for part in above if part != ".")
+                end = next(folders[start:] for start in range(len(folders) + 1) if folders[start:] in index)
+                return _Match(index[end], looseness, bool(end) if folders else None)
+        return _Match([])
+
+    def _at(self, path: Path) -> Path | None:
+        """The photo at a path, spelt as the walk through the folder spells it."""
+        with suppress(OSError):  # Such as a name too long for the file system.
+            if path not in self._known and path.is_file():
+                full = path.parent.resolve() / path.name
+                if not full.is_relative_to(self._folder.resolve()):
+                    return path
+                path = self._folder / full.relative_to(self._folder.resolve())
+        return path if path in self._known else None
+
+    @cached_property
+    def _known(self) -> set[Path]:
+        return set(self._photos)
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
+        """A key that starts with / is a stem without its punctuation, and one with #/ also lacks a hash before it."""
         names = defaultdict(list)
-        for path in self.photos:
-            for name in {_key(path.name), _key(path.stem)}:
-                names[name].append(path)
+        for path in self._photos:
+            stem = unquote(path.stem)
+            for key in {_key(path.name), _key(stem), f"/{_plain(stem)}", f"#/{_plain(_HASH_PREFIX.sub('', stem))}"}:
+                names[key].append(path)
         return names
 
+    def _index_folders(self, key: str) -> dict[tuple[str, ...], list[Path]]:
+        """The photos of one name, by every end of their folders' paths."""
+        index = defaultdict(list)
+        for path in self._by_name[key]:
+            folders = tuple(map(normalise, path.parts[:-1]))
+            for start in range(len(folders) + 1):
+                index[folders[start:]].append(path)
+        return index
 
-def looks_like_photo(cell: str) -> bool:
-    return f".{cell.rpartition('.')[2]}".casefold() in SUFFIXES and "." in cell
+
+def is_file_name(cell: str) -> bool:
+    return bool(_FILE_NAME.search(cell))
 
 
 def _key(name: str) -> str:
     """A spreadsheet turns the name 007 into 7, or into 7.0."""
-    name = unicodedata.normalize("NFC", name).casefold()
-    return re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", name)
+    return re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", unicodedata.normalize("NFC", name).casefold())
 
 
-def _common_end(first: Sequence[str], second: Sequence[str]) -> int:
-    same = [_key(a) == _key(b) for a, b in zip(reversed(first), reversed(second), strict=False)]
-    return [*same, False].index(False)
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # Such as a name too long for the file system.
-        return False
+def _plain(stem: str) -> str:
+    """Survey tools store `leaf 1 (b).jpg` as `leaf_1_b.jpg`."""
+    return re.sub(r"[\s_(),']+", "_", _key(stem)).strip("_")

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,6 +68,15 @@ def as_stored(lab: Collection, found: Sequence[Photo], folder: Path, trained: Se
     return replace(lab, trains_on_validation=any(photo.digest in trained for photo in lab.on("validation")))
 
 
+def stored_sides(folders: Iterable[Path]) -> dict[str, Side]:
+    """Each photo's side, by digest, in the last of these folders' lists that holds it."""
+    return {photo.sha256: photo.side for photo in _stored(folders)}
+
+
+def stored_classes(folders: Iterable[Path]) -> set[str]:
+    return {photo.label for photo in _stored(folders)}
+
+
 def is_listed(folder: Path, lab: Collection) -> bool:
     """Whether the list in `folder` holds the lab's photos, classes and sides, under whatever names."""
     return _content(files.load(_PhotoList, folder / PHOTOS_FILE).photos) == _content(_list_photos(lab).photos)
@@ -96,6 +105,11 @@ def save_trained(folder: Path, digests: Set[str]) -> None:
 
 def load_trained(folder: Path) -> frozenset[str]:
     return frozenset(files.load(_Trained, folder / TRAINED_FILE).sha256)
+
+
+def _stored(folders: Iterable[Path]) -> list[_ListedPhoto]:
+    paths = [folder / PHOTOS_FILE for folder in folders if (folder / PHOTOS_FILE).exists()]
+    return [photo for path in paths for photo in files.load(_PhotoList, path).photos]
 
 
 def _content(photos: Sequence[_ListedPhoto]) -> list[tuple[str, str, Side]]:

@@ -1,14 +1,20 @@
 """Names that were probably meant to match but do not, which costs a lab its gain on that class."""
 
-import itertools
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+from rapidfuzz import process
 from rapidfuzz.distance import OSA
 
 from fedleaf_client.photos.collection import Collection, LeafClass
+from fedleaf_client.photos.filing import some, toml
 from fedleaf_client.photos.naming import UNSPECIFIED
+from fedleaf_common.arrays import Flags
 from fedleaf_common.class_list import AgreedClass
 from fedleaf_common.names import normalise, words
 
@@ -21,14 +27,21 @@ class _Name(NamedTuple):
     name: str
 
 
-def near(first: str, second: str, crops: Sequence[str] = ()) -> bool:
-    """Whether two names differ only by a slip, a plural, word order, a bracket, or words such as "leaf" or the crop."""
-    (a, a_numbers), (b, b_numbers) = _gist(first, crops), _gist(second, crops)
-    if normalise(first) == normalise(second) or not (a and b) or (a_numbers and b_numbers and a_numbers != b_numbers):
-        return False
-    forms = [("".join(a), "".join(b)), ("".join(sorted(a)), "".join(sorted(b))), (normalise(first), normalise(second))]
-    shorter = min(map(len, forms[0]))
-    return min(OSA.distance(*pair) for pair in forms) <= (0 if shorter < 4 else 1 if shorter < 9 else 2)
+def near(firsts: Sequence[str], seconds: Sequence[str], crops: Iterable[str] = ()) -> Flags:
+    """For each two names, whether they differ only by a slip, a plural, word order, a bracket, "leaf" or a crop."""
+    dropped = _FILLERS | {_plain(word) for crop in set(crops) for word in words(crop)}
+    if not (firsts and seconds):
+        return np.zeros((len(firsts), len(seconds)), bool)
+    forms = np.array([_forms(name, dropped) for name in (*firsts, *seconds)], object).T
+    (gists, sorted_gists, wholes, marks), cut = forms, len(firsts)
+    distances = (
+        process.cdist(form[:cut], form[cut:], scorer=OSA.distance, score_cutoff=2, dtype=np.uint8)
+        for form in (gists, sorted_gists, wholes)
+    )
+    slips = np.digitize([len(gist) for gist in gists], [1, 4, 9]).astype(np.int8) - 1
+    close = reduce(np.minimum, distances) <= np.minimum.outer(slips[:cut], slips[cut:])
+    unmarked = np.logical_or.outer(marks[:cut] == "", marks[cut:] == "")
+    return np.asarray(close & ~_equal(wholes[:cut], wholes[cut:]) & (unmarked | _equal(marks[:cut], marks[cut:])))
 
 
 def between(labs: Sequence[Collection]) -> dict[str, list[str]]:
@@ -45,13 +58,13 @@ def between(labs: Sequence[Collection]) -> dict[str, list[str]]:
 
 
 def within(lab: Collection) -> list[str]:
-    """A class without training photos may be a misspelling of one that has them."""
-    trained = {photo.label for photo in lab.on("train")}
-    return [
-        f'"{c.label}" has no training photos, and is spelt almost as "{other.label}". If they are one, rename it.'
-        for (i, c), (j, other) in itertools.permutations(enumerate(lab.classes), 2)
-        if i not in trained and j in trained and c.crop == other.crop and near(c.name, other.name, [c.crop])
-    ]
+    """Each class that is spelt almost as another of its crop, which has at least as many training photos."""
+    sizes = Counter(photo.label for photo in lab.on("train"))
+    classes = [lab.classes[label] for label in sorted(range(len(lab.classes)), key=lambda label: -sizes[label])]
+    names, crops = [c.name for c in classes], [normalise(c.crop) for c in classes]
+    close = np.tril(near(names, names, (c.crop for c in classes)) & _equal(crops, crops))
+    pairs = [(own, classes[row.argmax()]) for own, row in zip(classes, close, strict=True) if row.any()]
+    return [_alias_line(own, other.name, "this lab") for own, other in pairs]
 
 
 def against(lab: Collection, agreed: Sequence[AgreedClass]) -> list[str]:
@@ -66,33 +79,51 @@ def against(lab: Collection, agreed: Sequence[AgreedClass]) -> list[str]:
 def _misses(own: Sequence[LeafClass], others: dict[_Name, str], *, spare: bool) -> Iterator[str]:
     """`spare` means that `others` is the authority: a name on it is right, and one that is not is worth a line."""
     held, known = {_key(c.crop, c.name) for c in own}, {_key(*name) for name in others}
-    own_crops, foreign = {crop for crop, _ in held}, [name for name in others if _key(*name) not in held]
     doubtful = [c for c in own if not (spare and _key(c.crop, c.name) in known)]
+    foreign = [name for name in others if _key(*name) not in held]
+    own_crops, foreign_crops = [c.crop for c in doubtful], [name.crop for name in foreign]
+    same_crop = _equal([*map(normalise, own_crops)], [*map(normalise, foreign_crops)])
+    no_crop = np.logical_or.outer([c == UNSPECIFIED for c in own_crops], [c == UNSPECIFIED for c in foreign_crops])
+    lacked = ~np.isin([*map(normalise, foreign_crops)], [crop for crop, _ in held])
+    near_crop = (no_crop | near(own_crops, foreign_crops)) & lacked
+    same = _equal([normalise(c.name) for c in doubtful], [normalise(name.name) for name in foreign]) & near_crop
+    misspelt = near([c.name for c in doubtful], [o.name for o in foreign], own_crops + foreign_crops)
     lines, unlisted = {}, []
-    for c in doubtful:
-        same_crop = [o for o in foreign if normalise(o.crop) == normalise(c.crop)]
-        near_crop = [o for o in foreign if normalise(o.crop) not in own_crops and _near_crop(c, o)]
-        misspelt = [o for o in same_crop + near_crop if near(c.name, o.name, [c.crop, o.crop])]
-        for other in near_crop:
-            if normalise(other.name) == normalise(c.name) or other in misspelt:
-                lines[c.crop, other.crop] = _crop_line(c.crop, other.crop, others[other])
-        if misspelt:
-            lines[c.key, ""] = (
-                f'"{c.label}" is spelt almost as "{misspelt[0].name}" of {others[misspelt[0]]}, and counts as another '
-                f'class. If they are one, put "{c.label}" = "{misspelt[0].name}" under [aliases] in lab.toml.'
-            )
-        elif not any(normalise(other.name) == normalise(c.name) for other in near_crop):
-            unlisted.append(c.label)
+    for row, c in enumerate(doubtful):
+        # Every crop has healthy leaves, so those do not tell which crop a lab without one has.
+        telling = near_crop[row] & ~(no_crop[row] & ("healthy" in words(c.name)))
+        for other in (foreign[column] for column in np.flatnonzero(telling & (same[row] | misspelt[row]))):
+            lines[c.crop, other.crop] = _crop_line(c.crop, other.crop, others[other])
+        if (close := misspelt[row] & (same_crop[row] | telling)).any():
+            other = foreign[close.argmax()]
+            lines[c.key, ""] = _alias_line(c, other.name, others[other])
+        elif not same[row].any():
+            unlisted.append(c)
     yield from lines.values()
-    if spare and unlisted:
-        yield f"Not on the agreed list, so probably shared with no other lab: {', '.join(unlisted)}."
+    if spare:
+        listed = {crop for crop, _ in known}
+        for crop in dict.fromkeys(c.crop for c in doubtful if normalise(c.crop) not in listed):
+            if not any(crop == mine for mine, theirs in lines if theirs):
+                mine = (
+                    "This lab gives no crop" if crop == UNSPECIFIED else f'The crop "{crop}" is not on the agreed list'
+                )
+                crops = some(other.crop for other in others)
+                yield f"{mine}, so its classes match none there. Put one of these as crop in lab.toml: {crops}."
+        names = {name for _, name in known}
+        if absent := [c.label for c in unlisted if normalise(c.crop) in listed or normalise(c.name) not in names]:
+            yield f"Not on the agreed list, so probably shared with no other lab: {', '.join(absent)}."
 
 
-def _near_crop(own: LeafClass, other: _Name) -> bool:
-    """Every crop has healthy leaves, so those say nothing about a lab that names no crop."""
-    if UNSPECIFIED in (own.crop, other.crop):
-        return "healthy" not in words(own.name)
-    return near(own.crop, other.crop)
+def _equal(firsts: Sequence[str] | NDArray[Any], seconds: Sequence[str] | NDArray[Any]) -> Flags:
+    codes = np.unique([*firsts, *seconds], return_inverse=True)[1]
+    return np.equal.outer(codes[: len(firsts)], codes[len(firsts) :])
+
+
+def _alias_line(own: LeafClass, name: str, where: str) -> str:
+    return (
+        f'"{own.label}" is spelt almost as "{name}" of {where}, and counts as another class. '
+        f"If they are one, put {toml(own.label)} = {toml(name)} under [aliases] in lab.toml."
+    )
 
 
 def _crop_line(own: str, other: str, where: str) -> str:
@@ -107,12 +138,12 @@ def _key(crop: str, name: str) -> tuple[str, str]:
     return normalise(crop), normalise(name)
 
 
-def _gist(name: str, crops: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The words that tell a name from others, and apart from them its numbers and single letters."""
-    dropped = _FILLERS | {_plain(word) for crop in crops for word in words(crop)}
-    kept = [word for word in map(_plain, words(re.sub(r"\(.*?\)", " ", name))) if word not in dropped]
+def _forms(name: str, dropped: set[str]) -> tuple[str, str, str, str]:
+    """A name's telling words, the same in sorted order, the whole name, and its numbers and single letters."""
+    kept = [word for word in map(_plain, words(re.sub(r"\(.*?\)|[?!*]", " ", name))) if word not in dropped]
     marks = [word for word in kept if word.isdecimal() or (len(word) == 1 and word.isascii())]
-    return [word for word in kept if word not in marks], marks
+    gist = [word for word in kept if word not in marks]
+    return "".join(gist), "".join(sorted(gist)), normalise(name), " ".join(marks)
 
 
 def _plain(word: str) -> str:

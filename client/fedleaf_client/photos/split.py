@@ -5,8 +5,9 @@ thus moves none, each class divides in about the same shares, and copies land on
 """
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
+from types import MappingProxyType
 
 from fedleaf_client.photos.collection import Collection, Photo
 from fedleaf_client.photos.filing import Side
@@ -17,10 +18,17 @@ _ENOUGH_VALIDATION = 30
 _MOST_BORROWED = 1 / 3
 
 
-def split(collection: Collection) -> Collection:
-    """Draw from the training photos each side that the user did not give."""
-    photos = (replace(p, side=_draw(p, collection.given)) if p.side == "train" else p for p in collection.photos)
-    lab = keep_trainable(replace(collection, photos=tuple(photos)), {"validation", "test"} - collection.given)
+def split(collection: Collection, earlier: Mapping[str, Side] = MappingProxyType({})) -> Collection:
+    """Draw from the training photos each side that the user did not give, or left empty for validation.
+
+    `earlier` has the sides that photos held in an earlier run, by digest. A group that was held out there stays so.
+    """
+    drawn = {"validation", "test"} - collection.given | (set() if collection.on("validation") else {"validation"})
+    kept = {photo.group: side for photo in collection.photos if (side := earlier.get(photo.digest)) in drawn}
+    photos = (
+        replace(p, side=kept.get(p.group) or _draw(p, drawn)) if p.side == "train" else p for p in collection.photos
+    )
+    lab = keep_trainable(replace(collection, photos=tuple(photos)), drawn)
     return fill_empty(fill_empty(lab, "test"), "validation")
 
 
@@ -121,8 +129,8 @@ def fill_empty(collection: Collection, side: Side) -> Collection:
     return collection
 
 
-def _draw(photo: Photo, given: Set[Side]) -> Side:
+def _draw(photo: Photo, drawn: Set[str]) -> Side:
     position = int(photo.group[:8], 16) / 16**8
-    if position < VALIDATION_SHARE and "validation" not in given:
+    if position < VALIDATION_SHARE and "validation" in drawn:
         return "validation"
-    return "test" if position >= 1 - TEST_SHARE and "test" not in given else "train"
+    return "test" if position >= 1 - TEST_SHARE and "test" in drawn else "train"

@@ -1,136 +1,193 @@
-"""Photos whose classes stand in a CSV."""
+"""A table that names photos: its header, its column of photos, and whether it is whole."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from fedleaf_client.photos import folders
-from fedleaf_client.photos.columns import Table
-from fedleaf_client.photos.filing import Filed, Filing, Side, Skipped, side_named
-from fedleaf_client.photos.finder import Finder
+from fedleaf_client.photos.filing import Filing, some
+from fedleaf_client.photos.finder import Finder, is_file_name
+from fedleaf_client.photos.lab_folder import Choices, LabFolder
+from fedleaf_common import sheets
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.names import normalise, words
-from fedleaf_common.sheets import require_text
+from fedleaf_common.sheets import Row, Sheet
 
+_PHOTO_WORDS = {"photo", "image", "img", "file", "filename", "filepath", "path", "picture", "foto", "imagen"}
 _BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
-_NAMES_FILE = re.compile("label|class|name|map|categor|disease", re.IGNORECASE)
-_MAX_NAMES_BYTES = 2**20
+_NUMBER = re.compile(r"[\d.,]+")
 
 
-def from_tables(labelled: Sequence[tuple[Table, int]], finder: Finder) -> Filing:
-    """Each table comes with its label column. Several must each be for one side, as train.csv and test.csv are."""
-    sides = [_side_of(table.path, finder) for table, _ in labelled]
-    if len(labelled) > 1 and (None in sides or len(set(sides)) < len(sides)):
-        choices = " or ".join(str(table.path) for table, _ in labelled)
-        raise FedleafError(f"{finder.folder} is ambiguous: several files label its photos. Give one: {choices}.")
-    filing = Filing()
-    for table, label in labelled:
-        _add_rows(filing, table, label, finder)
-    filing.photos = list(dict.fromkeys(filing.photos))
-    filing.given = {photo.side for photo in filing.photos}
-    filing.notes.append(f"Classes come from {' and '.join(folders.shown(t.path, finder.folder) for t, _ in labelled)}.")
-    return filing
+@dataclass(frozen=True, eq=False)
+class Column:
+    """`key` names it in lab.toml: its title, or its number if that is blank or taken. Several titles are one-hot."""
+
+    key: str | int | list[str]
+    number: int
+    cells: list[str]
+
+    @property
+    def title(self) -> str:
+        return f"the 0/1 columns {some(self.key)}" if isinstance(self.key, list) else f"the column {self.key}"
+
+    def is_named(self, wanted: str | int) -> bool:
+        return wanted == self.number or normalise(str(self.key)) == normalise(str(wanted))
 
 
-def plots_in(tables: Sequence[Table], finder: Finder) -> dict[Path, str]:
-    """Each listed photo's plant or plot, for a lab whose classes come from its folders."""
-    return {
-        path: plot
-        for table in tables
-        if table.plot is not None
-        for paths, plot in zip(
-            finder.column(table.cells(table.photo), table.path), _column(table, table.plot), strict=True
-        )
-        for path in paths
-        if plot
-    }
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Only the rows whose photo was `found` are in `lines` and in the columns. The others are `missing`."""
+
+    name: str
+    path: Path
+    lines: list[int]
+    photo: Column
+    found: list[list[Path]]
+    others: list[Column]
+    missing: list[tuple[int, str]]
 
 
-def _add_rows(filing: Filing, table: Table, label: int, finder: Finder) -> None:
-    labels, crops, plots = _column(table, label), _column(table, table.crop), _column(table, table.plot)
-    names, own_side = _class_names(table.path, labels, finder), _side_of(table.path, finder)
-    # A column such as "side" may well hold upper and lower.
-    sides = _column(table, table.side) if any(map(side_named, _column(table, table.side))) else [""] * len(labels)
-    counts = Counter(labels)
-    if len(labels) > 20 and len(counts) > 0.8 * len(labels):
-        raise FedleafError(f'{table.path} gives nearly every photo its own class. Title the classes\' column "label".')
-    cells = [
-        require_text(cell, table.path, row[0]) for cell, row in zip(table.cells(table.photo), table.rows, strict=True)
-    ]
-    for (line, _), cell, candidates, name, crop, plot, written in zip(
-        table.rows, cells, finder.column(cells, table.path), labels, crops, plots, sides, strict=True
+def find_tables(lab: LabFolder, given: Path | None, finder: Finder, unused: Filing) -> list[Table]:
+    """The tables that name photos, out of the `given` file, or those that lab.toml chooses, or all in the folder."""
+    chosen = None if given and not lab.lab_file.labels.table else lab.lab_file.labels.table
+    names = {normalise(name.replace("\\", "/")) for name in chosen or ()}
+    found, idle = [], []
+    for path in (
+        [given] if given else [path for path in lab.top.all_files() if path.suffix.casefold() in sheets.SUFFIXES]
     ):
-        where = f"line {line} of {table.path.name}"
-        if written and not side_named(written):
-            raise FedleafError(f"{table.path}, line {line}: {written} is no side. Write train, val or test.")
-        side = side_named(written) or own_side
-        found = _narrowed(candidates, side, name, finder)
-        if len(found) > 1:
-            raise FedleafError(
-                f"{table.path}, line {line}: {cell} could be {found[0]} or {found[1]}. Write its folder and ending too."
+        name = folders.shown(path, lab.lab_file_path.parent)
+        is_chosen = given or normalise(name) in {chosen_name.partition("#")[0] for chosen_name in names}
+        if not is_chosen and (chosen is not None or "submission" in path.stem.casefold()):
+            idle.append(name)
+            continue
+        for sheet in _sheets(path, unused, needed=bool(is_chosen)):
+            title = f"{name}#{sheet.title}" if sheet.title else name
+            other_sheet_chosen = normalise(title) not in names and any(
+                n.startswith(normalise(f"{name}#")) for n in names
             )
-        if not found:
-            filing.skipped += [Skipped(finder.folder / cell, f"{where} lists it, but there is no such photo")] * bool(
-                cell
-            )
-        elif not name:
-            filing.skipped.append(Skipped(found[0], f"{where} gives it no class"))
-        else:
-            spelling = filing.add_class(names.get(name, name), crop or None)
-            filing.photos.append(Filed(found[0], spelling, side or _side_of(found[0].parent, finder) or "train", plot))
-
-
-def _column(table: Table, column: int | None) -> list[str]:
-    """Whole numbers lose the decimals that a spreadsheet gave them, and a cell that says "nothing" is empty."""
-    if column is None:
-        return [""] * len(table.rows)
-    cells = [require_text(cell, table.path, row[0]) for cell, row in zip(table.cells(column), table.rows, strict=True)]
-    return ["" if normalise(cell) in _BLANKS else re.sub(r"^(\d+)[.,]0+$", r"\1", cell) for cell in cells]
-
-
-def _narrowed(found: list[Path], side: Side | None, name: str, finder: Finder) -> list[Path]:
-    """Of several photos of one name, those in the row's side, and then those in a folder named as its class."""
-    if len(found) > 1:
-        found = [path for path in found if side and _side_of(path.parent, finder) == side] or found
-        found = [path for path in found if normalise(path.parent.name) == normalise(name)] or found
+            if not other_sheet_chosen and (table := _read_table(sheet, title, lab, finder)):
+                found.append(table)
+            elif sheet.rows:
+                idle.append(title)
+    unused.leave_out("Tables that name no photo here, or are not chosen,", idle)
+    if not given and len(found) < len(names):
+        raise FedleafError(
+            f"{lab.lab_file_path}: table is {some(chosen or ())}. Give tables here that name its photos."
+        )
     return found
 
 
-def _side_of(path: Path, finder: Finder) -> Side | None:
-    """The side that a file's or folder's own name gives, or else a folder between it and the lab's."""
-    parts = path.with_suffix("").relative_to(finder.folder).parts if finder.folder in path.parents else ()
-    return next(filter(None, map(side_named, reversed(parts))), None)
-
-
-def _class_names(table: Path, labels: Sequence[str], finder: Finder) -> dict[str, str]:
-    """For numbered classes, the names in a JSON file beside the table, written either way round or as a list."""
-    numbers = set(labels) - {""}
-    if not all(number.isdecimal() for number in numbers):
-        return {}
-    paths = {path for folder in (table.parent, finder.folder) for path in folders.files_in(folder)}
-    files = sorted(p for p in paths if p.suffix.casefold() == ".json" and _NAMES_FILE.search(" ".join(words(p.stem))))
-    found = {path: names for path in files if path.stat().st_size < _MAX_NAMES_BYTES and (names := _names_in(path))}
-    if not found:
-        return {}
-    path, names = next(iter(found.items()))
-    if any(other != names for other in found.values()):
-        raise FedleafError(f"{' and '.join(map(str, found))} name the classes differently. Move all but one away.")
-    if missing := sorted(number for number in numbers if not normalise(names.get(str(int(number)), ""))):
-        raise FedleafError(f"{table} uses the class {missing[0]}, which {path} does not name. Add it there.")
-    return {number: names[str(int(number))] for number in numbers}
-
-
-def _names_in(path: Path) -> dict[str, str]:
+def _sheets(path: Path, unused: Filing, *, needed: bool) -> list[Sheet]:
     try:
-        data = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise FedleafError(
-            f'{path} is not valid JSON in UTF-8: {error}. Write the classes as {{"0": "rust", "1": "healthy"}}.'
-        ) from error
-    pairs = list(enumerate(data) if isinstance(data, list) else data.items() if isinstance(data, dict) else ())
-    for ordered in (pairs, [pair[::-1] for pair in pairs]):
-        if all(str(number).strip().isdecimal() and isinstance(name, str) for number, name in ordered):
-            return {str(int(number)): str(name).strip() for number, name in ordered}
-    raise FedleafError(f'{path} does not pair numbers with names. Write it as {{"0": "rust"}}, or move it away.')
+        return sheets.read(path)
+    except FedleafError as error:
+        if needed:
+            raise
+        if not isinstance(error, sheets.NoTableError):
+            raise FedleafError(f"{error} If it holds no labels, move it out of the folder.") from error
+        unused.notes.append(f"A table is not used: {error}")
+        return []
+
+
+def _read_table(sheet: Sheet, name: str, lab: LabFolder, finder: Finder) -> Table | None:
+    """None if no column names photos. That column is found by its content, so its title may be in any language."""
+    _require_closed_quotes(sheet, finder)
+    width = max((len(row.cells) for row in sheet.rows), default=0)
+    grid = [row.cells + [""] * (width - len(row.cells)) for row in sheet.rows]
+    if not (found := _photo_columns(grid, sheet.path, finder)):
+        return None
+    header_at = _header_row(grid, *next(iter(found.items())))
+    header = [""] * width if header_at is None else grid[header_at]
+    counts = Counter(header)
+    keys: list[str | int] = [
+        title if title and counts[title] == 1 else number for number, title in enumerate(header, 1)
+    ]
+    chosen = lab.lab_file.labels.photo_column
+    rivals = [i for i in found if chosen and Column(keys[i], i + 1, []).is_named(chosen)] or _rivals(found, header)
+    if len(rivals) > 1:
+        choices: Choices = {}
+        for i in rivals:
+            examples = some(row[i] for row, photos in zip(grid, found[i], strict=True) if photos)
+            choices[f"The column {keys[i]} names the photos ({examples})"] = {"photo_column": keys[i]}
+        raise lab.refusal(f"{sheet.path} is ambiguous: several of its columns name photos.", choices)
+    (photo,) = rivals
+    body = [i for i in range(0 if header_at is None else header_at + 1, len(grid)) if grid[i] != header]
+    if not (held := [i for i in body if found[photo][i]]):
+        return None
+    if not sheet.title:
+        _require_width(sheet, [sheet.rows[i] for i in body], None if header_at is None else sheet.rows[header_at])
+    others = (Column(key, n + 1, [_value(grid[i][n]) for i in held]) for n, key in enumerate(keys) if n != photo)
+    return Table(
+        name=name,
+        path=sheet.path,
+        lines=[sheet.rows[i].line for i in held],
+        photo=Column(keys[photo], photo + 1, [grid[i][photo] for i in held]),
+        found=[found[photo][i] for i in held],
+        others=[column for column in others if any(column.cells)],
+        missing=[(sheet.rows[i].line, grid[i][photo]) for i in body if not found[photo][i]],
+    )
+
+
+def _photo_columns(grid: Sequence[list[str]], path: Path, finder: Finder) -> dict[int, list[list[Path]]]:
+    """Each row's photos by each column that names some, the best first. Numbers name none beside file names."""
+    columns = [["" if cell.casefold() in _PHOTO_WORDS else cell for cell in cells] for cells in zip(*grid, strict=True)]
+    with_endings = [
+        i for i, cells in enumerate(columns) if 2 * sum(map(is_file_name, cells)) >= sum(map(bool, cells)) > 0
+    ]
+    found = {i: finder.column(columns[i], path) for i in with_endings}
+    if not any(map(any, found.values())):
+        for i in set(range(len(columns))) - found.keys():
+            found[i] = finder.column(["" if with_endings and _NUMBER.fullmatch(c) else c for c in columns[i]], path)
+    return dict(sorted(((i, column) for i, column in found.items() if any(column)), key=lambda item: -_count(item[1])))
+
+
+def _count(found: Sequence[list[Path]]) -> int:
+    return len({photos[0] for photos in found if photos})
+
+
+def _rivals(found: dict[int, list[list[Path]]], header: Sequence[str]) -> list[int]:
+    """The columns that could be the photos', less those that only say the same as a better one."""
+    most = max(map(_count, found.values()))
+    rivals = [i for i in found if 2 * _count(found[i]) >= most]
+    best, *others = [i for i in rivals if _PHOTO_WORDS.intersection(words(header[i]))] or rivals
+    pairs = {i: zip(found[best], found[i], strict=True) for i in others}
+    return [best, *(i for i in others if any(len(a) == len(b) == 1 and a != b for a, b in pairs[i]))]
+
+
+def _header_row(grid: Sequence[list[str]], photo: int, found: Sequence[list[Path]]) -> int | None:
+    """The last row above the photos that has several cells, and none that could be one of the rows' own."""
+    first = next(i for i, row in enumerate(grid) if found[i] or is_file_name(row[photo]))
+    values = {cell for row, photos in zip(grid, found, strict=True) if photos for cell in enumerate(row) if cell[1]}
+    above = [i for i in range(first) if sum(map(bool, grid[i])) >= min(2, len(grid[i]))]
+    titles = [i for i in above if values.isdisjoint(enumerate(grid[i]))] or above
+    return next(reversed([i for i in titles if not any(map(str.isdigit, grid[i][photo]))] or titles), None)
+
+
+def _require_closed_quotes(sheet: Sheet, finder: Finder) -> None:
+    """A note may run over several lines, but not over lines that name photos."""
+    for line, cells in sheet.rows if not sheet.title else ():
+        inner = (
+            re.split(f"[{sheets.SEPARATORS}]", text) for cell in cells if "\n" in cell for text in cell.split("\n")[1:]
+        )
+        swallowed = [part.strip(' "') for parts in inner if len(parts) >= max(len(cells), 2) for part in parts]
+        if swallowed and any(finder.column(swallowed, sheet.path)):
+            raise FedleafError(f"{sheet.path}, line {line}: a quote is not closed, and hides the next rows. Close it.")
+
+
+def _require_width(sheet: Sheet, rows: Sequence[Row], header: Row | None) -> None:
+    """A spare separator at a row's end is harmless, unless other rows show that the last column may be blank."""
+    width = len(header.cells) if header else Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    may_end_blank = any(len(cells) == width and not cells[-1] for _, cells in rows)
+    for line, cells in rows:
+        if any(cells[width:]) or (may_end_blank and len(cells) > width):
+            raise FedleafError(
+                f"{sheet.path}, line {line}: this row has {len(cells)} cells, and the table {width} columns. "
+                'Put "quotes" round a cell that holds a comma or another separator, or add the missing title.'
+            )
+
+
+def _value(cell: str) -> str:
+    """Whole numbers lose the decimals that a spreadsheet gave them, and a cell that says "nothing" is empty."""
+    return "" if cell.strip("-_ ").casefold() in _BLANKS else re.sub(r"^(\d+)[.,]0+$", r"\1", cell)

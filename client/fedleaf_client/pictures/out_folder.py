@@ -16,7 +16,7 @@ def claim(index: Path, columns: Sequence[str], sources: Iterable[Path]) -> None:
         if out.resolve().is_relative_to(path.resolve()) or path.resolve().is_relative_to(out.resolve()):
             raise FedleafError(f"{out} and {path} lie in one another. Give a folder apart from the photos.")
     if not (index.is_file() and index.read_bytes().startswith(header)):
-        if index.exists() or (out.is_dir() and folders.has_photos(out)):
+        if index.exists() or (out.is_dir() and folders.scan(out).count):
             raise FedleafError(
                 f"{out} holds pictures, or a file {index.name}, that fedleaf did not make. Give another."
             )
