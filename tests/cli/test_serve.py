@@ -101,7 +101,8 @@ def test_stalled_connections_lock_nobody_out(client, photos, stall):
             stack.enter_context(socket.create_connection(place)).sendall(STALLS[stall])
             slow.sendall(photo[number : number + 1])
             if number % 10 == 0:
-                assert client.get("/api/model").status_code == 200
+                # On a new connection, which the server accepts only after the earlier ones.
+                assert httpx.get(f"{client.base_url}/api/model", trust_env=False).status_code == 200
         assert httpx.post(f"{client.base_url}/api/diagnose", content=photo, trust_env=False, timeout=60).json()["label"]
         slow.sendall(photo[100:])
         assert slow.recv(12) == b"HTTP/1.1 200"

@@ -14,7 +14,7 @@ from fedleaf_client.deployment.home import Home
 from fedleaf_client.deployment.sent_log import SentLog
 from fedleaf_client.deployment.settings import LabSettings
 from fedleaf_client.key import lab_key
-from fedleaf_client.photos import near_misses
+from fedleaf_client.photos import listing, near_misses
 from fedleaf_client.photos.collection import Collection, read_collection
 from fedleaf_client.photos.naming import UNSPECIFIED
 from fedleaf_common import files, identity
@@ -54,7 +54,9 @@ def join(
     settings = home.settings(given)
     if settings.recipe:
         load_recipe(settings.recipe)
-    collection = read_collection(photos, progress, name=invite.lab, crop=settings.crop)
+    unfinished = [run.folder for run in season.seasons_in(home.runs)[-1:] if not run.concluded]
+    classes = listing.stored_classes(unfinished)
+    collection = read_collection(photos, progress, name=invite.lab, crop=settings.crop, classes=classes)
     with home.claim():
         sent_openly = any(s.manifest and s.manifest.plan.epsilon is None for s in season.seasons_in(home.runs))
         for line in (*_overview(collection, settings.crop), *disclosure(settings, sent_openly=sent_openly)):
