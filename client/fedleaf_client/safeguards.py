@@ -37,7 +37,7 @@ class Acquaintance:
         return np.asarray(distances / self.limits[np.searchsorted(self._ensemble.predictable, answers)])
 
     def _signatures(self, photos: Sequence[Photo], *, exact: bool) -> list[Floats]:
-        return [self._signature(tap, photos, exact) for tap in self._graph.body.taps]
+        return [self._signature(tap, photos, exact) for tap in self._graph.taps]
 
     def _signature(self, tap: Tap, photos: Sequence[Photo], exact: bool) -> Floats:
         workshop = self._ensemble.learner.workshop

@@ -1,49 +1,45 @@
 """The fused ensemble as one ONNX file, checked against PyTorch before it is kept."""
 
-import logging
-import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedleaf_client.diagnosis import model_file
 from fedleaf_client.diagnosis.metadata import OUTPUTS, PREPARED_INPUT, Metadata
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble import Ensemble
-from fedleaf_client.training import narrowing, pooling
+from fedleaf_client.training import narrowing, pooling, tracing
 from fedleaf_client.training.answer import Answer
-from fedleaf_client.training.graph import Body, Graph
+from fedleaf_client.training.graph import Branch, Graph, Junction
+from fedleaf_client.training.learner import Offsets
 from fedleaf_client.training.views import PLAIN
 from fedleaf_common import files
-from fedleaf_common.arrays import Floats
+from fedleaf_common.arrays import Floats, Pixels
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.messages import array_digest
 
 TOLERANCE = 1e-3
 _CHECK_PHOTOS = 3
-_OPSET = 18
 
 
 class Exporter:
-    """Tracing the backbones is the slow part, so labs that export the same ones share one trace."""
+    """Writes labs' models. Labs that export the same backbones one after another share their graphs."""
 
     def __init__(self) -> None:
-        self._traced: tuple[object, onnx.ModelProto] | None = None
+        self._last: dict[object, onnx.ModelProto] = {}
 
     def export(self, path: Path, ensemble: Ensemble, graph: Graph, answer: Answer, metadata: Metadata) -> float:
         """Write the model. Returns the largest gap in probability between it and training, on a few photo files."""
-        learner, offsets, body = ensemble.learner, ensemble.track.offsets, graph.body
+        learner = ensemble.learner
         check = learner.collection.on("train")[:_CHECK_PHOTOS]
-        for tap in body.taps:
-            tap.backbone.load_offset(offsets[tap.name])
         if prepared := graph.viewers.get(PREPARED_INPUT):
             metadata = metadata.model_copy(update={"preparation": prepared.preparation})
-        pixels = [torch.from_numpy(np.stack([graph.viewers[n].pixels(p, PLAIN) for p in check])) for n in body.inputs]
-        key = [(*tap, array_digest(offsets[tap.name])) for tap in body.taps], [p.shape[1:] for p in pixels]
-        model, expected = self.convert(body, answer, pixels, key, learner.workshop.hardware.device)
+        pixels = {name: np.stack([viewer.pixels(p, PLAIN) for p in check]) for name, viewer in graph.viewers.items()}
+        model, expected = self.convert(graph, answer, ensemble.track.offsets, pixels, learner.workshop.hardware.device)
         unchecked = path.with_name(f".{path.name}.unchecked")
         files.write_atomically(unchecked, model_file.sealed(model, metadata))
         exported = Model(unchecked)
@@ -55,45 +51,28 @@ class Exporter:
         return gap
 
     def convert(
-        self, body: Body, answer: Answer, pixels: list[Tensor], key: object, device: torch.device
+        self, graph: Graph, answer: Answer, offsets: Offsets, pixels: Mapping[str, Pixels], device: torch.device
     ) -> tuple[onnx.ModelProto, Floats]:
-        """The ONNX graph, and PyTorch's probabilities for `pixels`. `key` names all that decides the body's trace."""
-        between = ["embeddings", *(f"signature{number}" for number in range(len(body.taps)))]
-        modules = nn.ModuleList([body, answer]).eval().cpu()  # A GPU's float32 differs too much from onnxruntime's.
+        """The ONNX graph, and PyTorch's probabilities for each input's `pixels`."""
+        for tap in graph.taps:
+            tap.backbone.load_offset(offsets[tap.name])
+        branches = [Branch(tap) for tap in graph.taps]
+        head = nn.Sequential(Junction(graph.taps, graph.unplaced), answer)
+        modules = nn.ModuleList([*branches, head]).eval().cpu()  # A GPU's float32 differs too much from onnxruntime's.
+        parts, values, graphs = [], [], {}
         try:
-            with narrowing.merged(body), pooling.with_cells(body), torch.no_grad():
-                values = body(pixels)
-                if self._traced is None or self._traced[0] != (key, body.unplaced):
-                    self._traced = (key, body.unplaced), _trace(body, pixels, body.inputs, between)
-                expected = answer(values)[0].numpy()
-                return _join(self._traced[1], _trace(answer, values, between, list(OUTPUTS)), between), expected
+            with narrowing.merged(modules), pooling.with_cells(modules), torch.no_grad():
+                for tap, branch in zip(graph.taps, branches, strict=True):
+                    example = [torch.from_numpy(pixels[tap.input])]
+                    values += branch(example)
+                    key = (tap.backbone, tap.tail, example[0].shape[1:], array_digest(offsets[tap.name]))
+                    graphs[key] = self._last.get(key) or tracing.traced_once(
+                        branch, example, ["pixels"], ["embedding", "signature"], tap.backbone.member.digest
+                    )
+                    parts.append((tap.input, graphs[key]))
+                self._last = graphs
+                values = [value.clone() for value in values]  # A view of another input would be traced as that one.
+                between = [f"value{number}" for number in range(len(values))]
+                return tracing.joined(parts, tracing.traced(head, values, between, OUTPUTS)), head(values)[0].numpy()
         finally:
             modules.to(device)
-
-
-def _trace(module: nn.Module, example: list[Tensor], inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
-    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    count = {0: torch.export.Dim("count")}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        program = torch.onnx.export(
-            module,
-            (example,),
-            input_names=inputs,
-            output_names=outputs,
-            dynamic_shapes=([count] * len(example),),
-            opset_version=_OPSET,
-            verbose=False,
-        )
-    assert program is not None
-    model: onnx.ModelProto = program.model_proto
-    graph = model.graph
-    for part in (graph, *graph.node, *graph.value_info, *graph.input, *graph.output, *graph.initializer):
-        part.ClearField("metadata_props")  # The exporter's stack traces hold this machine's paths.
-    return model
-
-
-def _join(body: onnx.ModelProto, head: onnx.ModelProto, between: list[str]) -> onnx.ModelProto:
-    head = onnx.compose.add_prefix(head, "head/", rename_outputs=False)
-    return onnx.compose.merge_models(body, head, [(name, f"head/{name}") for name in between], producer_name="fedleaf")

@@ -13,7 +13,7 @@ from fedleaf_client.diagnosis.metadata import INPUT, OUTPUTS
 from fedleaf_client.photos.survey import cache_folder
 from fedleaf_client.training.answer import Answer
 from fedleaf_client.training.export import TOLERANCE, Exporter
-from fedleaf_client.training.graph import Body, Member, Members, Tap
+from fedleaf_client.training.graph import Graph, Member, Members, Tap
 from fedleaf_client.training.learner import Learner
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.fusion import soft_vote
@@ -54,19 +54,19 @@ def _trial_gap(learner: Learner) -> float:
     """Export the backbones under a random head. Returns the largest gap in probability between ONNX and PyTorch."""
     workshop = learner.workshop
     rng = np.random.default_rng(0)
-    members = []
-    for number, backbone in enumerate(workshop.backbones.values()):
-        offset = np.zeros(backbone.pin.length, np.float32)
-        projection = offset[backbone.pin.parts["projection"]]
+    members, offsets = [], {}
+    for number, (name, backbone) in enumerate(workshop.backbones.items()):
+        offsets[name] = np.zeros(backbone.pin.length, np.float32)
+        projection = offsets[name][backbone.pin.parts["projection"]]
         projection += rng.normal(0, 1e-3, len(projection))
-        backbone.load_offset(offset)
         head = nn.Linear(ANCHOR_WIDTH, _CLASSES)
         members.append(Member(slice(number * ANCHOR_WIDTH, (number + 1) * ANCHOR_WIDTH), head, torch.eye(_CLASSES)))
-    body = Body([Tap(name, backbone, INPUT, True) for name, backbone in workshop.backbones.items()], None)
-    answer = Answer(Members(members, soft_vote(len(members))), 1.0, None, np.ones(_CLASSES, np.float32))
+    taps = [Tap(name, backbone, INPUT, True) for name, backbone in workshop.backbones.items()]
+    graph = Graph(taps, None, Members(members, soft_vote(len(members))), {})
+    answer = Answer(graph.members, 1.0, None, np.ones(_CLASSES, np.float32))
     size = learner.own_wing.viewer.preparation.size
     pixels = rng.integers(256, size=(2, size, size, 3), dtype=np.uint8)
-    model, expected = Exporter().convert(body, answer, [torch.from_numpy(pixels)], None, workshop.hardware.device)
+    model, expected = Exporter().convert(graph, answer, offsets, {INPUT: pixels}, workshop.hardware.device)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

@@ -41,28 +41,38 @@ class Tap(NamedTuple):
         return member.tail_stages > 0 and member.backbone != ECNN and not member.whole
 
 
-class Body(nn.Module):
-    """Every tap's output end to end, in the rows of `pooling.with_cells`, and then each tap's signature of the photo.
+class Branch(nn.Module):
+    """A tap's embeddings of a photo, in the rows of `pooling.with_cells`, and its signature of the photo."""
+
+    def __init__(self, tap: Tap) -> None:
+        super().__init__()
+        self.tap = tap
+        self.backbone = tap.backbone
+        self.own_tail = tap.tail
+
+    def forward(self, pixels: list[Tensor]) -> list[Tensor]:
+        (photos,) = pixels
+        features = self.backbone.features(photos)
+        embedding = self.tap.used_tail(features).unflatten(0, (photos.shape[0], -1))
+        return [embedding, pooling.moments(features) if self.tap.signs_by_trunk else embedding[:, 0]]
+
+
+class Junction(nn.Module):
+    """From the branches' outputs to the answer's: their embeddings or projections end to end, then their signatures.
 
     Taps on the input `unplaced` see another part of the photo than the rest, and so add nothing to the heat map.
     """
 
     def __init__(self, taps: Sequence[Tap], unplaced: str | None) -> None:
         super().__init__()
-        self.taps, self.inputs, self.unplaced = taps, sorted({tap.input for tap in taps}), unplaced
-        self.backbones = nn.ModuleList(tap.backbone for tap in taps)
-        self.tails = nn.ModuleList(tap.used_tail for tap in taps)
+        self.is_placed = [tap.input != unplaced for tap in taps]
+        self.projections = nn.ModuleList(tap.backbone.projection if tap.projected else nn.Identity() for tap in taps)
 
-    def forward(self, pixels: list[Tensor]) -> list[Tensor]:
-        outputs, signatures = [], []
-        for tap, tail in zip(self.taps, self.tails, strict=True):
-            photos = pixels[self.inputs.index(tap.input)]
-            features = tap.backbone.features(photos)
-            embedding = tail(features).unflatten(0, (photos.shape[0], -1))
-            signatures.append(pooling.moments(features) if tap.signs_by_trunk else embedding[:, 0])
-            embedding = embedding[:, :1].expand_as(embedding) if tap.input == self.unplaced else embedding
-            outputs.append(tap.backbone.projection(embedding) if tap.projected else embedding)
-        return [torch.cat(outputs, 2), *signatures]
+    def forward(self, branches: list[Tensor]) -> list[Tensor]:
+        outputs = []
+        for embedding, projection, is_placed in zip(branches[::2], self.projections, self.is_placed, strict=True):
+            outputs.append(projection(embedding if is_placed else embedding[:, :1].expand_as(embedding)))
+        return [torch.cat(outputs, 2), *branches[1::2]]
 
 
 class Member(nn.Module):
@@ -109,9 +119,10 @@ class _OwnRecipe(nn.Module):
 
 
 class Graph(NamedTuple):
-    """`viewers` make each input's pixels."""
+    """`viewers` make each input's pixels. For `unplaced`, see `Junction`."""
 
-    body: Body
+    taps: list[Tap]
+    unplaced: str | None
     members: Members
     viewers: dict[str, Viewer]
 
@@ -151,7 +162,7 @@ def graph_of(ensemble: Ensemble, fusion: Fusion) -> Graph:
 
     members = fused(design.members, fusion, own=design.common is None)
     cropped = len(viewers) > 1 and any(isinstance(s, LeafCrop) for s in viewers[PREPARED_INPUT].preparation.stages)
-    return Graph(Body(taps, PREPARED_INPUT if cropped else None).eval(), members.eval(), viewers)
+    return Graph(taps, PREPARED_INPUT if cropped else None, members.eval(), viewers)
 
 
 def _width(taps: Sequence[Tap]) -> int:
