@@ -1,5 +1,6 @@
 import shutil
 from collections import Counter
+from functools import partial
 
 import pytest
 from PIL import Image
@@ -64,6 +65,19 @@ def test_test_photos_validate_where_an_earlier_release_trained_on_the_validation
     assert len(validation) == round(len(unseen) / 3) > 0
     assert (validation | test, validation & (test | trained)) == (unseen, set())
     assert split.separate([drawn], trained)[0][0].photos == lab.photos
+
+
+@pytest.mark.parametrize("labs_per_site", [1, 3])
+def test_all_seasons_together_take_at_most_a_third_of_the_test_photos_to_validate_on(tmp_path, labs_per_site):
+    (site,) = grouped([read_collection(fill(tmp_path, {"a": 40, "b": 40}), Progress())])
+    trained = {photo.digest for photo in split.split(site).photos if photo.side != "test"}
+    unseen, sides = len(site.photos) - len(trained), {}
+    for _ in range(4):
+        labs = sites.make_labs([site], Settings(labs_per_site=labs_per_site), partial(split.split, earlier=sides))
+        labs, trained = split.separate(labs, trained)
+        sides = {photo.digest: photo.side for lab in labs for photo in lab.photos}
+        assert all(lab.on("validation") for lab in labs)
+        assert len(labs[0].on("test")) >= unseen - round(unseen / 3)
 
 
 def test_classes_match_by_name_across_sides(tmp_path):

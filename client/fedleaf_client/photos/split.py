@@ -7,6 +7,7 @@ thus moves none, each class divides in about the same shares, and copies land on
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
+from pathlib import Path
 from types import MappingProxyType
 
 from fedleaf_client.photos.collection import Collection, Photo
@@ -51,22 +52,35 @@ def separate(labs: Sequence[Collection], trained_before: Set[str]) -> tuple[list
     labs = [_keep_out(_retire(lab, trained), "test", trained, "trained on") for lab in labs]
     used = trained | {photo.group for lab in labs for photo in lab.on("test")}
     labs = [_keep_out(lab, "validation", used, "trained or tested on") for lab in labs]
-    borrowed = {group for lab, count in zip(labs, wanted, strict=True) for group in _to_borrow(lab, count)}
+    borrowed = {
+        group
+        for lab, count in zip(labs, wanted, strict=True)
+        for group in _to_borrow(lab, count, _borrowed_before(labs, lab.root))
+    }
     labs = [_validate_on(lab, borrowed) for lab in labs]
     return labs, {*trained_before, *(photo.digest for lab in labs for photo in lab.on("train"))}
 
 
-def _to_borrow(lab: Collection, wanted: int) -> list[str]:
+def _borrowed_before(labs: Sequence[Collection], root: Path) -> int:
+    """How many groups of a folder would be drawn for the test, but validate since an earlier season."""
+    drawn = (lab for lab in labs if lab.root == root and not lab.given & {"validation", "test"})
+    return len({photo.group for lab in drawn for photo in lab.on("validation") if _draw(photo, {"test"}) == "test"})
+
+
+def _to_borrow(lab: Collection, wanted: int, borrowed_before: int) -> list[str]:
     """Test groups to validate on, for a lab that has lost most of its `wanted` validation photos to training.
 
-    Its test photos are then the only ones that the backbones have not seen.
+    Its test photos are then the only ones that the backbones have not seen. The limit holds over all seasons, unless
+    the lab would have no validation photo at all.
     """
     held = len(lab.on("validation"))
     if held >= min(wanted / 2, _ENOUGH_VALIDATION):
         return []
     sizes = Counter(photo.group for photo in lab.on("test"))
+    allowed = round(_MOST_BORROWED * (len(sizes) + borrowed_before)) - borrowed_before
+    at_least = 1 if not held and len(sizes) > 1 else 0
     borrowed = []
-    for group in sorted(sizes)[: round(_MOST_BORROWED * len(sizes))]:
+    for group in sorted(sizes)[: max(allowed, at_least)]:
         if held < wanted:
             borrowed.append(group)
             held += sizes[group]
