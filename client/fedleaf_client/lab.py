@@ -12,7 +12,7 @@ from fedleaf_client.alone import train_alone
 from fedleaf_client.conclusion import OUTCOME_FILE, conclude
 from fedleaf_client.ensemble import Ensemble, Scores
 from fedleaf_client.masker import Masker
-from fedleaf_client.track import Track
+from fedleaf_client.track import Track, require_whole
 from fedleaf_client.training.export import Exporter
 from fedleaf_client.training.learner import Learner
 from fedleaf_common import files, fusion_choice, messages, names, updates
@@ -71,6 +71,12 @@ class Lab:
     def within_memory(self, work: Callable[[], Any]) -> Any:
         """Every answer starts from what is on disk, so one that a full GPU cut short can be worked out again."""
         return self.learner.workshop.within_memory(work)
+
+    def require_whole_tracks(self) -> None:
+        """Name a damaged track before the run goes on. Later, the others would train and finish without this lab."""
+        if not (self.home / OUTCOME_FILE).exists():
+            for kind in _KINDS:
+                require_whole(self._files(kind)[0])
 
     def describe(self, request: messages.Describe) -> messages.Profile:
         workshop = self.learner.workshop

@@ -132,6 +132,12 @@ class Track:
         files.save_with_arrays(self._path, self.log, arrays)
 
 
+def require_whole(path: Path) -> None:
+    """Refuse a stored track in which anything fails its checksum."""
+    if path.exists():
+        files.load_with_arrays(_Log, path)
+
+
 def _probabilities(logits: Floats, predictable: list[int]) -> Floats:
     probabilities = np.zeros(logits.shape)
     probabilities[..., predictable] = softmax(logits[..., predictable].astype(float), axis=-1)

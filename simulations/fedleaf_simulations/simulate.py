@@ -85,6 +85,8 @@ def _require_whole_models(folder: RunFolder, labs: Sequence[Collection]) -> None
 def _federate(stage: Stage, folder: RunFolder, progress: Progress, on_round: OnRound) -> None:
     settings, done = stage.order.settings, len(read_history(folder.server).rounds)
     labs = [stage.lab(number, progress) for number in range(len(stage.learners))]
+    for lab in labs:
+        lab.require_whole_tracks()
     keys = {lab.name: identity.public_pem(lab.masker.key) for lab in labs if lab.masker}
     sample = stage.asked if len(stage.asked(1)) < len(labs) else None
 

@@ -23,6 +23,7 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_server.checkpoint import FILE_NAME, Checkpoint
 from fedleaf_simulations import staging
+from fedleaf_simulations.simulate import perform
 from processes import Process
 from support import CLASSES, MOBILENET, RESNET, cli, command, make_lab, noise, put, run, small_recipe
 
@@ -102,6 +103,21 @@ def test_a_damaged_model_is_named(unbroken, recipe, tmp_path, damage):
     model.write_bytes(damage(model.read_bytes()))
     with pytest.raises(FedleafError, match=r"south.model\.onnx is gone or damaged"):
         run(unbroken.labs, tmp_path / "run", recipe, rounds=ROUNDS)
+
+
+def test_a_damaged_working_file_stops_the_run_before_the_other_labs_go_on(unbroken, recipe, tmp_path):
+    def stop(number, offsets):
+        raise KeyboardInterrupt
+
+    order = staging.Order(unbroken.labs, tmp_path, Settings(recipe=recipe, rounds=2))
+    with pytest.raises(KeyboardInterrupt):
+        perform(staging.stage(order, Progress()), Progress(), stop)
+    track = tmp_path / "labs" / "south" / "federated.safetensors"
+    track.write_bytes(track.read_bytes()[:-8] + bytes(8))
+    before = contents(tmp_path / "server")
+    with pytest.raises(FedleafError, match=r"south.federated\.safetensors is damaged"):
+        run(unbroken.labs, tmp_path, recipe, rounds=2)
+    assert contents(tmp_path / "server") == before
 
 
 def test_a_recipe_that_cannot_be_exported_is_refused_before_the_rounds(unbroken, recipe, tmp_path, monkeypatch):

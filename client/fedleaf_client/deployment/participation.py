@@ -66,6 +66,7 @@ def prepare(
         privacy=releases_for(learner, briefing.run_id, home=home.path, folder=current.folder),
         on_finish=partial(_record, home, current, workshop, briefing, photos, progress),
     )
+    lab.require_whole_tracks()
     views = [] if current.concluded else workshop.uncached(learner.views_needed())
     with progress.bar("Caching trunk output", len(views)) as advance:
         workshop.prepare(views, advance)
