@@ -57,7 +57,7 @@ def read(path: Path) -> list[Sheet]:
 
 def legible(name: str, path: Path, line: int) -> str:
     """Refuse a name of which a spreadsheet saved letters as question marks."""
-    if re.search(r"\?[?\w]", name):
+    if re.search(r"\?(\s*\?|\w)", name):
         raise FedleafError(
             f"{path}, line {line}: {name} has question marks for letters that the file's encoding lacks. "
             'Save the original again as "CSV UTF-8" or as .xlsx.'

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from fedleaf_client.photos import folders
+from fedleaf_client.photos.layout import read_layout
 from fedleaf_common.errors import FedleafError
 from reading import counts, followed, read, refusal
 from support import fill, noise, put
@@ -209,3 +210,18 @@ def test_a_tree_past_the_depth_limit_is_refused(tmp_path, top, step):
     assert "more than 100 deep" in refusal(tmp_path)
     with pytest.raises(FedleafError, match="more than 100 deep"):
         folders.expand([tmp_path])
+
+
+@pytest.mark.parametrize(
+    ("folders", "right"),
+    [
+        ("north/rust south/ok", {"train/rust", "train/ok"}),
+        ("apprentissage/a apprentissage/b test/a test/b", {"train/a", "train/b", "test/a", "test/b"}),
+        ("train/a train/b eval/a test/b", {"train/a", "train/b", "validation/a", "test/b"}),
+    ],
+)
+def test_the_right_reading_is_among_those_offered(tmp_path, folders, right):
+    for number, folder in enumerate(folders.split()):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / f"{number}.jpg").touch()
+    assert right in followed(tmp_path, lambda path: {f"{p.side}/{p.spelling}" for p in read_layout(path)[1].photos})

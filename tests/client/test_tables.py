@@ -238,3 +238,77 @@ def test_renaming_a_lab_moves_no_plot_and_a_later_season_keeps_those_held_out(tm
 def test_too_many_rows_are_refused(photos, monkeypatch):
     monkeypatch.setattr(sheets, "MAX_ROWS", 2)
     assert "over the limit of 2 rows" in refusal(table(photos, "photo,label\n001.jpg,a\n002.jpg,b\n"))
+
+
+def survey(folder, header, row, name="labels.csv", places=("images",)):
+    """Thirty photos, dealt out to `places`, and a table. In `row`, {n} is a photo's number and {c} its class."""
+    lines = [header]
+    for n in range(30):
+        (folder / places[n % len(places)]).mkdir(exist_ok=True)
+        (folder / places[n % len(places)] / f"{n}.jpg").touch()
+        lines.append(row(n).format(n=n, c=("rust", "ok", "scab")[n % 3]))
+    table(folder, "\n".join(lines), name)
+    return folder
+
+
+def classes(path, known=()):
+    return {photo.spelling for photo in read_layout(path, known.__contains__)[1].photos}
+
+
+THREE = {"rust", "ok", "scab"}
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "other"),
+    [
+        ("photo,problem,category", lambda n: "{n}.jpg,{c}," + ("leaf", "stem")[n % 2], {"leaf", "stem"}),
+        ("photo,problem,sun,shade", lambda n: "{n}.jpg,{c}," + ("1,0", "0,1")[n % 2], {"sun", "shade"}),
+        ("photo,Befund,Hof", lambda n: "{n}.jpg," + ("{c}," if n < 12 else ",") + "ab"[n % 2], {"a", "b"}),
+        ("photo,label,farm", lambda n: "{n}.jpg," + str(n % 3) + ",{c}", {"0", "1", "2"}),
+    ],
+)
+def test_a_column_that_only_looks_like_the_class_is_asked_about(tmp_path, header, row, other):
+    readings = followed(survey(tmp_path, header, row), classes)
+    assert readings in ([THREE, other], [other, THREE])
+    assert classes(tmp_path, known=THREE) == THREE
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("submissions.csv", "photo,disease,quality", lambda n: "{n}.jpg,{c},valid"),
+        ("labels.txt", "photo\tdisease", lambda n: "{n}.jpg\t{c}"),
+        ("kobo.csv", "photo,d/rust,d/ok,d/scab", lambda n: "{n}.jpg," + ("1,0,0", "0,1,0", "0,0,1")[n % 3]),
+        ("labels.csv", "photo,label", lambda n: "{n}.jpg," + ("{c}" if n else '"scab, mildew"')),
+        ("train_subset0.csv", "photo,label", lambda n: "{n}.jpg,{c}"),
+    ],
+)
+def test_exports_win_over_folders_of_visits(tmp_path, name, header, row):
+    _, filing = read_layout(survey(tmp_path, header, row, name, places=("may", "june")))
+    assert {(photo.spelling, photo.side) for photo in filing.photos} == {(name, "train") for name in THREE}
+
+
+def test_a_table_of_renamed_photos_does_not_give_way_to_folders_of_visits(tmp_path):
+    survey(tmp_path, "photo,label", lambda n: "DSC{n}.jpg,{c}", places=("may", "june"))
+    assert followed(tmp_path, classes) == [{"may", "june"}]
+
+
+def test_a_run_that_began_with_the_folders_goes_on_beside_a_table_of_details(tmp_path):
+    survey(tmp_path, "photo,camera", lambda n: "{n}.jpg," + "ab"[n % 2], places=("rust", "ok", "scab"))
+    assert "camera" in refusal(tmp_path)
+    assert classes(tmp_path, known=THREE) == THREE
+
+
+def test_crops_count_where_the_table_repeats_the_class_folders(tmp_path):
+    survey(tmp_path, "photo,label,crop", lambda n: "{n}.jpg,{c}," + "ab"[n % 2], places=("rust", "ok", "scab"))
+    assert classes(tmp_path) == {f"{crop}___{name}" for crop in "ab" for name in THREE}
+
+
+def test_row_numbers_name_no_photos_beside_a_column_titled_as_theirs(tmp_path):
+    survey(tmp_path, "row,image_id,label", lambda n: "{n},gone{n},{c}")
+    assert "No column" in refusal(tmp_path / "labels.csv")
+
+
+def test_a_quote_that_hides_shorter_rows_is_refused(tmp_path):
+    survey(tmp_path, "photo,label,notes", lambda n: "{n}.jpg,{c}" + (',"big' if n == 5 else ""))
+    assert "line 7: a quote is not closed" in refusal(tmp_path)

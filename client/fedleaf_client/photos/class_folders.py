@@ -88,7 +88,8 @@ def _without_unlabelled(places: Sequence[_Place], lab: LabFolder) -> list[_Place
 
     if stray := next((place for place in places if not place.side and place.folder.count and is_known(place)), None):
         name = stray.names[0]
-        choices = lab.as_sides(["train", name]) | {"It is to be left out": {"skip": [*lab.lab_file.labels.skip, name]}}
+        choices = lab.as_sides([*_sides_in(places), name])
+        choices["It is to be left out"] = {"skip": [*lab.lab_file.labels.skip, name]}
         raise lab.refusal(f"{lab.top.path} is ambiguous: {name} holds a class, and lies beside the split.", choices)
     kept = [place for place in places if place.side == "train"]
     for side in ("validation", "test"):
@@ -99,12 +100,15 @@ def _without_unlabelled(places: Sequence[_Place], lab: LabFolder) -> list[_Place
     return kept
 
 
+def _sides_in(places: Sequence[_Place]) -> set[str]:
+    return {place.side for place in places if place.side}
+
+
 def _levels(places: Sequence[_Place], lab: LabFolder) -> tuple[int, int | None]:
     """The level of the classes, and that of their crops if there is one."""
     held = [place for place in places if place.folder.photos and place.names]
-    firsts = list({p.names: p.folder for p in places[::-1] if p.names == (p.folder.name,) and p.folder.count}.values())[
-        ::-1
-    ]
+    outermost = {p.names: p.folder for p in reversed(places) if p.names == (p.folder.name,) and p.folder.count}
+    firsts = list(reversed(outermost.values()))
     listed = " or ".join(f"{folder.path} ({folder.count:,} photos)" for folder in firsts[:3])
     if any(path.name.casefold() == "lab.toml" for folder in firsts for path in folder.files):
         raise FedleafError(
@@ -126,6 +130,8 @@ def _levels(places: Sequence[_Place], lab: LabFolder) -> tuple[int, int | None]:
         for level in levels
     }
     if repeats:
+        if _sides_in(held):
+            choices = lab.as_sides([*_sides_in(held), *(name for name, _ in Counter(repeats).most_common())]) | choices
         choices[f"{repeats[0]} is to be left out"] = {"skip": [*lab.lab_file.labels.skip, repeats[0]]}
         raise lab.refusal(
             f"{lab.top.path} is ambiguous: its folder {repeats[0]} repeats the classes around it.", choices
@@ -151,7 +157,8 @@ def _could_be_classes(held: Sequence[_Place], level: int) -> bool:
     pairs = {(place.names[: level - 1], normalise(place.names[level - 1])) for place in deep}
     parents = Counter(name for _, name in pairs)
     recurring = sum(count > 1 for count in parents.values())
-    branches = len(pairs) > len({above for above, _ in pairs})
+    unlike = {name for above, name in pairs if normalise(above[-1]) not in name}
+    branches = len(pairs) > len({above for above, _ in pairs}) or len(unlike) > 1
     holds_most = 2 * sum(len(place.folder.photos) for place in deep) > sum(len(place.folder.photos) for place in held)
     numbered = all(any(map(str.isdigit, name)) for name in parents)
     return recurring > 1 or (branches and holds_most and (recurring > 0 or not numbered))

@@ -13,10 +13,23 @@ from fedleaf_common.names import normalise, words
 
 _FILLERS = {"id", "name", "code", "no", "nr", "num", "number", "type", "leaf", "image", "photo"}
 _LABEL = {"label", "labels", "disease", "diseases", "diagnosis", "enfermedad", "maladie", "doença", "etiqueta"}
-_CLASS = _LABEL | {"class", "classname", "category", "target", "choice", "clase", "classe", "corrected", "correction"}
+_CLASS = _LABEL | {"class", "classname", "target", "choice", "clase", "classe", "corrected", "correction"}
 _BESIDE_CLASS = {"true", "correct", "new", "final", "predicted", "plant"}
+_NAMES = _CLASS | {
+    "category",
+    "species",
+    "scientific",
+    "common",
+    "english",
+    "description",
+    "text",
+    "nombre",
+    "nom",
+    "nome",
+}
 _YES = {"1", "true", "yes", "x"}
 _NO = {"0", "false", "no", ""}
+_FEW_ROWS = 20
 
 
 class Roles(NamedTuple):
@@ -45,17 +58,27 @@ def roles_of(table: Table, lab: LabFolder) -> Roles:
     if "class_column" in chosen:
         column = chosen["class_column"]
         return Roles([column] if column else [], True, split, crop, plot)
-    free = [column for column in free if column not in (split, plot)]
-    flags = _flags(free)
+    classes, titled = _class_columns([column for column in free if column not in (split, plot)], crop)
+    if known := [column for column in classes if all(map(lab.is_class, set(column.cells) - {""}))]:
+        classes, titled = known, True
+    return Roles(classes, titled, split, None if crop in classes else crop, plot)
+
+
+def _class_columns(columns: Sequence[Column], crop: Column | None) -> tuple[list[Column], bool]:
+    """The columns that could give the class, and whether more than their looks says so."""
+    flags = _flags(columns)
     one_hot = [_one_hot(flags)] if flags else []
-    titled = [column for column in free if column not in flags and _is_titled_class(column)]
-    titled += [c for c in one_hot if sum(cell != "" and ";" not in cell for cell in c.cells) >= 0.8 * len(c.cells)]
-    if len(classes := _distinct(titled)) == 1:
-        classes = [column for column in free if _sorts_photos(column) and _spells_out(column, classes[0])] or classes
+    plain = [column for column in columns if column not in flags]
+    titled = [column for column in plain if _is_titled_class(column)]
+    if len(flags) > 2:  # Two, such as sun and shade, exclude each other too easily.
+        titled += [c for c in one_hot if sum(cell != "" and ";" not in cell for cell in c.cells) >= 0.8 * len(c.cells)]
+    classes = _distinct(titled)
+    if len(classes) == 1 and (names := [c for c in plain if _sorts_photos(c) and _spells_out(c, classes[0])]):
+        # A farm or a photographer can go with the numbers too.
+        return [column for column in names if _NAMES.issuperset(_title(column))] or [*classes, *names], True
     if classes:
-        return Roles(classes, True, split, None if crop in classes else crop, plot)
-    rest = [*one_hot, *(column for column in free if column not in (crop, *flags))]
-    return Roles(_distinct([c for c in rest if _sorts_photos(c, alone=len(rest) == 1)]), False, split, crop, plot)
+        return classes, True
+    return _distinct([column for column in (*one_hot, *plain) if column is not crop and _sorts_photos(column)]), False
 
 
 def one_to_one(first: Sequence[str], second: Sequence[str]) -> bool:
@@ -104,9 +127,11 @@ def _flags(columns: Sequence[Column]) -> list[Column]:
 
 
 def _one_hot(columns: Sequence[Column]) -> Column:
+    """One column from a 0/1 column for each class. A survey tool titles those `disease/rust`."""
     titles = [str(column.key) for column in columns]
     rows = zip(*(column.cells for column in columns), strict=True)
-    marked = ([title for title, cell in zip(titles, row, strict=True) if cell.casefold() in _YES] for row in rows)
+    names = [title.rpartition("/")[2] for title in titles] if all("/" in title for title in titles) else titles
+    marked = ([name for name, cell in zip(names, row, strict=True) if cell.casefold() in _YES] for row in rows)
     return Column(titles, 0, [";".join(own) for own in marked])
 
 
@@ -124,18 +149,18 @@ def _holds_codes(column: Column) -> bool:
     return all(cell.isdecimal() for cell in column.cells if cell) or "code" in words(str(column.key))
 
 
-def _sorts_photos(column: Column, *, alone: bool = False) -> bool:
-    """Whether a column is mostly filled, with values that recur and are no dates or measurements."""
+def _sorts_photos(column: Column) -> bool:
+    """Whether a column has values that recur, or may in so few rows, and are no dates or measurements."""
     counts = Counter(filter(None, column.cells))
-    recur = len(counts) <= 0.8 * counts.total() or (alone and counts.total() <= 20)
+    recur = len(counts) <= 0.8 * counts.total() or (len(column.cells) <= _FEW_ROWS and not _holds_codes(column))
     measured = all(re.match(r"-?\d+[-/.:,]\d", value) for value in counts)
-    return len(counts) > 1 and 2 * counts.total() >= len(column.cells) and recur and not measured
+    return len(counts) > 1 and recur and not measured
 
 
 def _is_split(column: Column, lab: LabFolder) -> bool:
     """By its title, or by its values. The title "side" alone is not enough: that may be a leaf's upper or lower."""
     values = set(filter(None, column.cells))
-    by_values = len(values) < 10 and 2 * sum(bool(lab.side(value)) for value in values) >= len(values)
+    by_values = 1 < len(set(column.cells)) < 10 and 2 * sum(bool(lab.side(value)) for value in values) >= len(values)
     return by_values or _is_titled(column, {"split", "set", "subset", "partition"}, {"data", "dataset"})
 
 

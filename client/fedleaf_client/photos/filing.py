@@ -1,6 +1,7 @@
 """How a lab has filed its photos, whether in folders or in a table, before any of them is opened."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,8 +78,8 @@ class Filing:
 
 
 def side_named(name: str) -> Side | None:
-    """The side that `Train`, `valid` or `test_images` stands for."""
-    telling = [word for word in words(name) if word not in _FILLERS]
+    """The side that `Train`, `valid`, `test_images` or `val_fold0` stands for."""
+    telling = [word for word in words(re.sub(r"(subset|fold)_?\d+$", "", name)) if word not in _FILLERS]
     return _SIDES.get(telling[0]) if len(telling) == 1 else None
 
 

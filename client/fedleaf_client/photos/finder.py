@@ -14,7 +14,9 @@ from fedleaf_client.photos.decode import SUFFIXES
 from fedleaf_common.names import normalise
 
 _MAX_CELL = 1000
-_HASH_PREFIX = re.compile(r"^[0-9a-f]{8}(?:-?[0-9a-f]{4}){0,6}[-_]", re.IGNORECASE)
+_HASH = re.compile(r"^[0-9a-f]{8}(?:-?[0-9a-f]{4}){0,6}[-_]|_[a-z]{3,4}\.rf\.[0-9a-f]+$")
+_PUNCTUATION = re.compile(r"[\s_(),']+")
+_WHOLE_NUMBER = re.compile(r"0*(\d+)(?:[.,]0+)?")
 _FILE_NAME = re.compile(f"(?:{'|'.join(map(re.escape, SUFFIXES))})(?=$|\\?)", re.IGNORECASE)
 
 
@@ -60,19 +62,14 @@ class Finder:
             return _Match([])
         ending = _FILE_NAME.search(cell)
         *above, name = re.split(r"[/\\]+", unquote(cell[: ending.end()] if ending else cell).rstrip("/\\"))
-        starts = [table.parent, self._folder, Path()] if above else [table.parent, self._folder]
-        for start in starts if ending else ():
-            if photo := self._at(start / cell):
-                return _Match([photo], placed=bool(above) or None)
-        stem = _FILE_NAME.sub("", name)
-        keys = [
-            _key(name),
-            _key(stem),
-            f"/{_plain(stem)}",
-            f"/{_plain(_HASH_PREFIX.sub('', stem))}",
-            f"#/{_plain(stem)}",
-        ]
-        for looseness, key in enumerate(keys):
+        if ending:
+            for start in (table.parent, self._folder, Path()) if above else (table.parent, self._folder):
+                if photo := self._at(start / cell):
+                    return _Match([photo], placed=bool(above) or None)
+        stem, plain, unhashed = _spellings(_FILE_NAME.sub("", name))
+        for looseness, key in enumerate(
+            [_key(name) if ending else stem, stem, f"/{plain}", f"/{unhashed}", f"#/{plain}"]
+        ):
             if key in self._by_name:
                 index = self._by_folders(key)
                 folders = tuple(normalise(part) for part in above if part != ".")
@@ -96,11 +93,11 @@ class Finder:
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
-        """A key that starts with / is a stem without its punctuation, and one with #/ also lacks a hash before it."""
+        """A key that starts with / is a stem without its punctuation, and one with #/ also lacks a tool's hash."""
         names = defaultdict(list)
         for path in self._photos:
-            stem = unquote(path.stem)
-            for key in {_key(path.name), _key(stem), f"/{_plain(stem)}", f"#/{_plain(_HASH_PREFIX.sub('', stem))}"}:
+            stem, plain, unhashed = _spellings(unquote(path.stem))
+            for key in {_key(path.name), stem, f"/{plain}", f"#/{unhashed}"}:
                 names[key].append(path)
         return names
 
@@ -120,9 +117,12 @@ def is_file_name(cell: str) -> bool:
 
 def _key(name: str) -> str:
     """A spreadsheet turns the name 007 into 7, or into 7.0."""
-    return re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", unicodedata.normalize("NFC", name).casefold())
+    number = _WHOLE_NUMBER.fullmatch(name)
+    return number[1] if number else unicodedata.normalize("NFC", name).casefold()
 
 
-def _plain(stem: str) -> str:
-    """Survey tools store `leaf 1 (b).jpg` as `leaf_1_b.jpg`."""
-    return re.sub(r"[\s_(),']+", "_", _key(stem)).strip("_")
+def _spellings(stem: str) -> tuple[str, str, str]:
+    """A stem's key, that as survey tools store it (`leaf_1_b` for `leaf 1 (b)`), and that without a tool's hash."""
+    key = _key(stem)
+    plain = _PUNCTUATION.sub("_", key).strip("_")
+    return key, plain, _key(_HASH.sub("", plain))

@@ -24,7 +24,7 @@ def read_layout(path: Path, is_class: IsClass = lambda name: False) -> tuple[Lab
     """`path` is a folder or a table. `is_class` knows names that are surely classes."""
     if path.is_dir():
         return _read(path, None, is_class)
-    if not (path.is_file() and path.suffix.casefold() in sheets.SUFFIXES):
+    if not (path.is_file() and path.suffix.casefold() in {*sheets.SUFFIXES, ".txt"}):
         problem = "is not a folder, a CSV file or an .xlsx workbook" if path.exists() else "does not exist"
         remedy = "Unpack it first" if path.suffix.casefold() in _ARCHIVES else "Give one of those"
         raise FedleafError(f"{path} {problem}. {remedy}.")
@@ -77,6 +77,11 @@ def _choose(roles: dict[Table, Roles], lab: LabFolder, finder: Finder, given: Pa
     by_folder = None if given or labels.table or labels.class_column else _classes_in_folders(lab)
     filed = {photo.path: photo.spelling for photo in by_folder.photos} if by_folder else {}
     if by_folder and all(any(_repeats(t, column, filed) for column in own.classes) for t, own in labelling.items()):
+        folders_name_crops = any(crop for crop, _ in by_folder.classes.values())
+        if folders_name_crops or not any(own.crop and len(set(own.crop.cells)) > 1 for own in labelling.values()):
+            return _with_details(by_folder, roles, lab)
+        filed = {}  # They agree, and only the table tells the crops apart.
+    elif by_folder and _only_folders_are_known(filed, labelling, lab):
         return _with_details(by_folder, roles, lab)
     _require_one_reading(labelling, filed, lab)
     filing = Filing()
@@ -92,6 +97,12 @@ def _choose(roles: dict[Table, Roles], lab: LabFolder, finder: Finder, given: Pa
     return _with_details(filing, {table: own for table, own in roles.items() if table not in labelling}, lab)
 
 
+def _only_folders_are_known(filed: dict[Path, str], labelling: dict[Table, Roles], lab: LabFolder) -> bool:
+    """As in a run that began with the folders' classes."""
+    cells = {cell for own in labelling.values() for column in own.classes for cell in column.cells}
+    return all(map(lab.is_class, set(filed.values()))) and not any(map(lab.is_class, cells))
+
+
 def _require_one_reading(labelling: dict[Table, Roles], filed: dict[Path, str], lab: LabFolder) -> None:
     """Refuse rival tables, rival columns, and a table against folders that could be classes (`filed`).
 
@@ -105,7 +116,9 @@ def _require_one_reading(labelling: dict[Table, Roles], filed: dict[Path, str], 
     if len(labelling) > max(1, len(places)) and not lab.lab_file.labels.table:
         for table, own in labelling.items():
             choices[f"{table.name} gives the classes ({some(own.classes[0].cells)})"] = {"table": table.name}
-        choices["All of them do"] = {"table": [table.name for table in labelling]}
+        said = {(t.found[row][0], c) for t, own in labelling.items() for row, c in enumerate(own.classes[0].cells)}
+        if 2 * len(said) < 3 * len({photo for photo, _ in said}):  # They agree on most photos.
+            choices["All of them do"] = {"table": [table.name for table in labelling]}
         raise lab.refusal(f"{lab.top.path} is ambiguous: several tables label its photos.", choices | by_folder)
     names = set(filed.values())
     covers_all = names <= {filed.get(photos[0]) for table in labelling for photos in table.found}

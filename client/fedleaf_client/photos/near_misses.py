@@ -69,11 +69,14 @@ def within(lab: Collection) -> list[str]:
 
 def against(lab: Collection, agreed: Sequence[AgreedClass]) -> list[str]:
     """Near misses with a coordinator's list, and the classes that are not on it. An entry without a crop fits any."""
-    crops = {leaf_class.crop for leaf_class in lab.classes}
-    listed = {
-        _Name(crop, c.name): "the agreed list" for c in agreed for crop in ([c.crop] if c.crop else sorted(crops))
-    }
-    return list(_misses(lab.classes, listed, spare=True)) if listed else []
+    crops = sorted({leaf_class.crop for leaf_class in lab.classes})
+    # Crop by crop where the list names none, so that it is not repeated for each in one comparison.
+    groups = [crops] if any(c.crop for c in agreed) else [[crop] for crop in crops]
+    lines: list[str] = []
+    for group in groups if agreed else ():
+        listed = {_Name(crop, c.name): "the agreed list" for c in agreed for crop in ([c.crop] if c.crop else group)}
+        lines += _misses([c for c in lab.classes if c.crop in group], listed, spare=True)
+    return lines
 
 
 def _misses(own: Sequence[LeafClass], others: dict[_Name, str], *, spare: bool) -> Iterator[str]:

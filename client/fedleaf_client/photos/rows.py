@@ -109,10 +109,10 @@ def _classes(table: Table, label: Column, lab: LabFolder) -> list[list[str]]:
 
 
 def _in_text(cell: str, known: set[str]) -> list[str]:
-    """`rust;scab` is two classes. So are `rust, scab` and `rust scab`, where each is also a class by itself."""
-    for marks in (r"[,+&/]| and ", r"\s"):
-        parts = [part.strip() for part in re.split(marks, cell)]
-        if len(parts) > 1 and all(normalise(part) in known for part in parts):
+    """`rust;scab` is two classes. So is `rust, scab` if either is a class by itself, and `rust scab` if both are."""
+    for marks, enough in ((r"[,+&/]| and ", any), (r"\s", all)):
+        parts = [part.strip() for part in re.split(marks, cell) if part.strip()]
+        if len(parts) > 1 and enough(normalise(part) in known for part in parts):
             return parts
     return [" ".join(part.split()) for part in re.split("[;|]", cell) if part.strip()]
 

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from fedleaf_common.sheets import Row, Sheet
 
 _PHOTO_WORDS = {"photo", "image", "img", "file", "filename", "filepath", "path", "picture", "foto", "imagen"}
 _BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
+_TITLE_ROWS = 10
 _NUMBER = re.compile(r"[\d.,]+")
 
 
@@ -53,30 +55,65 @@ def find_tables(lab: LabFolder, given: Path | None, finder: Finder, unused: Fili
     """The tables that name photos, out of the `given` file, or those that lab.toml chooses, or all in the folder."""
     chosen = None if given and not lab.lab_file.labels.table else lab.lab_file.labels.table
     names = {normalise(name.replace("\\", "/")) for name in chosen or ()}
-    found, idle = [], []
-    for path in (
-        [given] if given else [path for path in lab.top.all_files() if path.suffix.casefold() in sheets.SUFFIXES]
-    ):
+    with_sheet = {name.partition("#")[0] for name in names if "#" in name}
+    found, idle, stale = [], [], {}
+    for path in [given] if given else _table_files(lab):
         name = folders.shown(path, lab.lab_file_path.parent)
-        is_chosen = given or normalise(name) in {chosen_name.partition("#")[0] for chosen_name in names}
-        if not is_chosen and (chosen is not None or "submission" in path.stem.casefold()):
+        is_chosen = bool(given) or normalise(name) in names | with_sheet
+        if not is_chosen and (chosen is not None or "submission" in words(path.stem)):
             idle.append(name)
             continue
-        for sheet in _sheets(path, unused, needed=bool(is_chosen)):
+        for sheet in _sheets(path, unused, needed=is_chosen):
             title = f"{name}#{sheet.title}" if sheet.title else name
-            other_sheet_chosen = normalise(title) not in names and any(
-                n.startswith(normalise(f"{name}#")) for n in names
-            )
-            if not other_sheet_chosen and (table := _read_table(sheet, title, lab, finder)):
+            if normalise(name) in with_sheet and normalise(title) not in names:
+                idle.append(title)
+            elif table := _read_table(sheet, title, lab, finder):
                 found.append(table)
             elif sheet.rows:
                 idle.append(title)
+                stale[title] = sheet
     unused.leave_out("Tables that name no photo here, or are not chosen,", idle)
+    if not (found or given or names):
+        _require_folders_meant(stale, lab)
     if not given and len(found) < len(names):
         raise FedleafError(
             f"{lab.lab_file_path}: table is {some(chosen or ())}. Give tables here that name its photos."
         )
     return found
+
+
+def _table_files(lab: LabFolder) -> Iterator[Path]:
+    """Spreadsheets also save tables as .txt, which are told from notes by their rows."""
+    stems = {photo.stem for photo in lab.top.all_photos()}
+    for path in lab.top.all_files():
+        if path.suffix.casefold() in sheets.SUFFIXES:
+            yield path
+        elif path.suffix.casefold() == ".txt" and path.stem not in stems:
+            with suppress(FedleafError, OSError):
+                if path.is_file() and _file_names(sheets.read(path)[0]):
+                    yield path
+
+
+def _file_names(sheet: Sheet) -> list[str]:
+    """Each row's first file name, if most rows have one beside other cells."""
+    names = [next(filter(is_file_name, cells), "") for _, cells in sheet.rows if len(cells) > 1]
+    return list(filter(None, names)) if 2 * sum(map(bool, names)) > len(sheet.rows) else []
+
+
+def _require_folders_meant(stale: dict[str, Sheet], lab: LabFolder) -> None:
+    """A table whose photos were renamed gives way only to folders that it agrees with."""
+    holders = {folder.name for folder in lab.top.walk() if folder.photos}
+    if len(holders) < 2 or lab.lab_file.labels.class_level or any(map(lab.is_class, holders)):
+        return
+    folder_names = set(map(normalise, holders))
+    for name, sheet in stale.items():
+        photos = _file_names(sheet)
+        if photos and folder_names.isdisjoint(map(normalise, {cell for row in sheet.rows for cell in row.cells})):
+            raise lab.refusal(
+                f"{name} lists photos ({some(photos)}), but {lab.top.path} holds none of those names. "
+                "If it has their labels, make the names agree.",
+                {"The folders give the classes": {"table": "none"}},
+            )
 
 
 def _sheets(path: Path, unused: Filing, *, needed: bool) -> list[Sheet]:
@@ -138,9 +175,18 @@ def _photo_columns(grid: Sequence[list[str]], path: Path, finder: Finder) -> dic
     ]
     found = {i: finder.column(columns[i], path) for i in with_endings}
     if not any(map(any, found.values())):
+        titled = [i for row in grid[:_TITLE_ROWS] for i, cell in enumerate(row) if _is_photo_title(cell)]
         for i in set(range(len(columns))) - found.keys():
-            found[i] = finder.column(["" if with_endings and _NUMBER.fullmatch(c) else c for c in columns[i]], path)
+            may_be_numbers = not with_endings and (i in titled or not titled)
+            found[i] = finder.column(
+                [c if may_be_numbers or not _NUMBER.fullmatch(c) else "" for c in columns[i]], path
+            )
     return dict(sorted(((i, column) for i, column in found.items() if any(column)), key=lambda item: -_count(item[1])))
+
+
+def _is_photo_title(cell: str) -> bool:
+    title = set(words(cell)) - {"id", "name"}
+    return bool(title) and title <= _PHOTO_WORDS
 
 
 def _count(found: Sequence[list[Path]]) -> int:
@@ -171,7 +217,8 @@ def _require_closed_quotes(sheet: Sheet, finder: Finder) -> None:
         inner = (
             re.split(f"[{sheets.SEPARATORS}]", text) for cell in cells if "\n" in cell for text in cell.split("\n")[1:]
         )
-        swallowed = [part.strip(' "') for parts in inner if len(parts) >= max(len(cells), 2) for part in parts]
+        rows = (p for p in inner if len(p) > 1 and (len(p) >= len(cells) or any(map(is_file_name, p))))
+        swallowed = [part.strip(' "') for parts in rows for part in parts]
         if swallowed and any(finder.column(swallowed, sheet.path)):
             raise FedleafError(f"{sheet.path}, line {line}: a quote is not closed, and hides the next rows. Close it.")
 
