@@ -150,7 +150,15 @@ def test_a_folder_that_only_repeats_the_others_is_no_class(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "place", ["{c}/masks/{n}.png", "{c}/{n}_gt.png", "recortes/{c}/seg_{n}.jpg", "etiquetas/{n}.png"]
+    "place",
+    [
+        "{c}/masks/{n}.png",
+        "{c}/{n}_gt.png",
+        "recortes/{c}/seg_{n}.jpg",
+        "etiquetas/{n}.png",
+        "gt/{n}_leaf_mask.png",
+        "{c}/{n}_label_1.png",
+    ],
 )
 def test_masks_are_not_leaves(tmp_path, place):
     for label, name in itertools.product("ab", ("1", "2")):

@@ -15,6 +15,13 @@ from fedleaf_common.names import words
 _SIDE = 48
 _COLOURS = 4
 _FLAT_SHARE = 0.93
+_BLURRED_SHARE = 0.7
+"""Enough among known masks, whose edges JPEG may have blurred."""
+_WORD = r"[^\W\d_]+"
+_AFFIXES = [
+    re.compile(affix) for affix in (rf"[-_. ]?{_WORD}$", rf"[-_. ]{_WORD}[-_. ]?({_WORD}|\d)$", rf"^{_WORD}[-_. ]")
+]
+"""What a mask's name adds to its photo's: `_mask`, `_leaf_mask` or `_label_1`, and `mask_`."""
 _NAMESAKES = 4
 _TRIES = 5
 
@@ -28,12 +35,12 @@ def masks_among(photos: Sequence[Path]) -> set[Path]:
     alike = defaultdict(list)
     for photo in photos:
         stem = photo.stem.casefold()
-        for base in {stem, re.sub(r"[-_. ]?[^\W\d_]+$", "", stem), re.sub(r"^[^\W\d_]+[-_. ]", "", stem)}:
+        for base in {stem, *(affix.sub("", stem) for affix in _AFFIXES)}:
             if namesakes := [other for other in by_stem.get(base, [])[:_NAMESAKES] if other != photo]:
                 alike[photo.parent, photo.suffix, stem.replace(base, "")].append((photo, namesakes))
     for pairs in alike.values():
         if any(_is_mask_of(photo, namesakes) for photo, namesakes in pairs[:: 1 + len(pairs) // _TRIES]):
-            masks.update(photo for photo, _ in pairs if _shares(photo).sum() >= _FLAT_SHARE)
+            masks.update(photo for photo, _ in pairs if _shares(photo).sum() >= _BLURRED_SHARE)
     return masks
 
 
