@@ -59,7 +59,8 @@ class Exporter:
         branches = [Branch(tap) for tap in graph.taps]
         head = nn.Sequential(Junction(graph.taps, graph.unplaced), answer)
         modules = nn.ModuleList([*branches, head]).eval().cpu()  # A GPU's float32 differs too much from onnxruntime's.
-        parts, values, graphs = [], [], {}
+        parts, values = [], []
+        graphs: dict[object, onnx.ModelProto] = {}
         try:
             with narrowing.merged(modules), pooling.with_cells(modules), torch.no_grad():
                 for tap, branch in zip(graph.taps, branches, strict=True):
