@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from fedleaf import main
-from fedleaf_simulations.grid import InProcessGrid
+from fedleaf_simulations.runtime.in_process import InProcessGrid
 from support import CLASSES, MOBILENET, make_lab, run, small_recipe
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from fedleaf_client.photos.collection import grouped, read_collection
+from fedleaf_client.data.dataset import grouped, read_collection
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 

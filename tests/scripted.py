@@ -6,16 +6,19 @@ from unittest.mock import patch
 import numpy as np
 
 from fedleaf_client import app
-from fedleaf_client.masker import Masker
-from fedleaf_common import fusion_choice, identity, messages, names, updates
-from fedleaf_common.config import Plan
+from fedleaf_client.privacy.masking import Masker
+from fedleaf_common import identity, updates
+from fedleaf_common.classes import names
+from fedleaf_common.config.settings import Plan
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.fusion import selection
 from fedleaf_common.progress import Progress
+from fedleaf_common.protocol import messages
 from fedleaf_server import checkpoint
+from fedleaf_server.app import server_app
 from fedleaf_server.checkpoint import Checkpoint
-from fedleaf_server.coordinator import server_app
 from fedleaf_server.federation import Job
-from fedleaf_simulations.grid import InProcessGrid
+from fedleaf_simulations.runtime.in_process import InProcessGrid
 
 PIN = messages.Pin(pretrained_sha256="0" * 64, tail_stages=1, size=64, shapes={"w": (2,), "projection.w": (2,)})
 CHANGE = np.array([1e-3, 0, -1e-3, 0], np.float32)
@@ -86,7 +89,7 @@ ANSWERS = app._ANSWERS | {
     messages.Train: ScriptedLab.train,
     messages.Deliver: ScriptedLab.deliver,
     messages.Review: lambda lab, _: messages.Contribution(arrays=lab.health(lab.delivered.offsets)),
-    messages.ScoreMembers: lambda lab, _: _counts(len(lab.pins), fusion_choice.MEMBER_COLUMNS),
+    messages.ScoreMembers: lambda lab, _: _counts(len(lab.pins), selection.MEMBER_COLUMNS),
     messages.ScoreFusions: lambda _, request: _counts(len(request.candidates), 6),
     messages.Finish: lambda *_: messages.Done(),
 }

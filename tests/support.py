@@ -6,13 +6,13 @@ import sys
 import numpy as np
 from PIL import Image
 
-from fedleaf_client.training.workshop import Stock, Workshop
-from fedleaf_common.config import Settings
-from fedleaf_common.design import Design
+from fedleaf_client.training.features import Stock, Workshop
+from fedleaf_common.config.ensemble_spec import Design
+from fedleaf_common.config.settings import Settings
 from fedleaf_common.progress import Progress
 from fedleaf_common.seeds import derive_seed
-from fedleaf_simulations import demo
-from fedleaf_simulations.generated_leaves import Symptom
+from fedleaf_simulations.demo import run as demo
+from fedleaf_simulations.demo.generated_leaves import Symptom
 from fedleaf_simulations.simulate import simulate
 
 SHAPE = demo.LABS["groundnut"][1]

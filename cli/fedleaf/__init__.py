@@ -13,7 +13,7 @@ from fedleaf_common.errors import FedleafError
 
 if TYPE_CHECKING:
     from fedleaf_client.diagnosis.model import Model
-    from fedleaf_common.evaluation import Assessment
+    from fedleaf_common.reports.evaluation import Assessment
 
 __all__ = ["FedleafError", "evaluate", "load"]
 

@@ -9,24 +9,19 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from fedleaf import client, diagnosis, methods, output, server, simulation
-from fedleaf.shared import (
-    Crop,
-    Json,
-    RecipeName,
-    group,
-)
-from fedleaf_common import files
-from fedleaf_common.class_list import read_class_list
+from fedleaf.commands import client, diagnosis, output, recipes, server, simulation
+from fedleaf.commands.options import Crop, Json, RecipeName, group
+from fedleaf_common.classes.class_list import read_class_list
+from fedleaf_common.config.recipe import ECNN
 from fedleaf_common.display import visible
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import ECNN
+from fedleaf_common.storage import files
 
 app = group("Train leaf-disease classifiers together while every lab keeps its photos.")
 app.add_typer(simulation.app)
 app.add_typer(diagnosis.app)
-app.add_typer(methods.app)
+app.add_typer(recipes.app)
 app.add_typer(server.app, name="server")
 app.add_typer(client.app, name="client")
 
@@ -74,7 +69,7 @@ def inspect(
 @app.command("weights")
 def save_weights(folder: Annotated[Path, Argument(metavar="DIR")], recipe: RecipeName = None) -> None:
     """Save pretrained weights for a machine without internet."""
-    from fedleaf_client.training.pretrained import checked_recipe, copy_weights
+    from fedleaf_client.models.pretrained import checked_recipe, copy_weights
 
     for backbone in checked_recipe(recipe or "default").backbones:
         if backbone != ECNN:

@@ -8,12 +8,12 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
+from fedleaf_client.data.dataset import PhotoChangedError
 from fedleaf_client.lab import Lab
-from fedleaf_client.masker import Masker
-from fedleaf_client.photos.collection import PhotoChangedError
-from fedleaf_common import messages, wire
+from fedleaf_client.privacy.masking import Masker
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.messages import Failure, LabError, Question, Reply, Request
+from fedleaf_common.protocol import messages, wire
+from fedleaf_common.protocol.messages import Failure, LabError, Question, Reply, Request
 
 _Answer = Callable[[Lab, Any], Any]
 

@@ -8,21 +8,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedleaf_client import transfer
-from fedleaf_client.alone import train_alone
-from fedleaf_client.conclusion import OUTCOME_FILE, conclude
-from fedleaf_client.ensemble import Ensemble, Scores
-from fedleaf_client.masker import Masker
-from fedleaf_client.track import Track, require_whole
-from fedleaf_client.training.export import Exporter
-from fedleaf_client.training.learner import Learner
-from fedleaf_common import files, fusion_choice, messages, names, updates
+from fedleaf_client.ensemble.members import Ensemble, Scores
+from fedleaf_client.export.exporter import Exporter
+from fedleaf_client.finalisation import OUTCOME_FILE, conclude
+from fedleaf_client.privacy.masking import Masker
+from fedleaf_client.training.local_baseline import train_alone
+from fedleaf_client.training.state import Track, require_whole
+from fedleaf_client.training.trainer import Learner
+from fedleaf_common import updates
 from fedleaf_common.arrays import Floats, Integers
-from fedleaf_common.messages import Contribution, Done, Failure, LabError, Part
+from fedleaf_common.classes import names
+from fedleaf_common.fusion import selection
 from fedleaf_common.progress import Progress
+from fedleaf_common.protocol import messages
+from fedleaf_common.protocol.messages import Contribution, Done, Failure, LabError, Part
 from fedleaf_common.results import Kind
+from fedleaf_common.storage import files
 
 if TYPE_CHECKING:
-    from fedleaf_client.privacy.releases import Releases
+    from fedleaf_client.privacy.dp_trainer import Releases
 
 _KINDS: tuple[Kind, ...] = ("federated", "alone")
 _UNTRAINED_FILE = "untrained.json"
@@ -152,13 +156,13 @@ class Lab:
 
     def score_members(self, request: messages.ScoreMembers) -> Contribution:
         scores = self._scores_for_server(request)
-        return Contribution(arrays={"counts": fusion_choice.member_sums(scores.probabilities, scores.truth)})
+        return Contribution(arrays={"counts": selection.member_sums(scores.probabilities, scores.truth)})
 
     def score_fusions(self, request: messages.ScoreFusions) -> Contribution:
         scores = self._scores_for_server(request)
         if any(len(candidate.weights) != len(scores.probabilities) for candidate in request.candidates):
             raise LabError(Failure.MALFORMED)
-        counts = fusion_choice.count(request.candidates, scores.probabilities, scores.truth)
+        counts = selection.count(request.candidates, scores.probabilities, scores.truth)
         return Contribution(arrays={"counts": counts})
 
     def finish(self, request: messages.Finish) -> Done:

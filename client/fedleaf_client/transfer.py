@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from fedleaf_client.training.workshop import Workshop
-from fedleaf_common import messages, schedule, updates
+from fedleaf_client.training.features import Workshop
+from fedleaf_common import schedule, updates
 from fedleaf_common.arrays import Floats, Integers
-from fedleaf_common.messages import Failure, LabError, Part
+from fedleaf_common.protocol import messages
+from fedleaf_common.protocol.messages import Failure, LabError, Part
 
 _MIN_LEVELS = 2
 

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from fedleaf_common.config import Plan
-from fedleaf_common.files import Checksummed, Record, Stored
-from fedleaf_common.fusion_choice import Trial
-from fedleaf_common.ranking import Ranking
-from fedleaf_common.recipe import Recipe
+from fedleaf_common.config.recipe import Recipe
+from fedleaf_common.config.settings import Plan
+from fedleaf_common.fusion.selection import Trial
+from fedleaf_common.metrics.ranking import Ranking
+from fedleaf_common.storage.files import Checksummed, Record, Stored
 
 Kind = Literal["federated", "alone"]
 Reason = Literal["better", "too_close", "wanted_classes", "not_compared"]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedleaf_common.arrays import Floats, Integers
-from fedleaf_common.recipe import MemberRecipe, Training
+from fedleaf_common.config.recipe import MemberRecipe, Training
 
 INTEGER: type[np.signedinteger[Any]] = np.int16
 TOP = 2**15 - 1

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from pydantic import model_validator
 
-from fedleaf_common import files, names
 from fedleaf_common.arrays import Floats, Integers
-from fedleaf_common.messages import Part, Pin, Profile, Receipt
+from fedleaf_common.classes import names
+from fedleaf_common.protocol.messages import Part, Pin, Profile, Receipt
 from fedleaf_common.results import RoundSummary, Traffic, Tuning
+from fedleaf_common.storage import files
 
 FILE_NAME = "checkpoint.safetensors"
 

@@ -8,17 +8,18 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedleaf_common import messages, updates
+from fedleaf_common import updates
 from fedleaf_common.arrays import Floats
-from fedleaf_common.config import Plan
-from fedleaf_common.messages import Profile
+from fedleaf_common.config.settings import Plan
 from fedleaf_common.progress import Progress
-from fedleaf_server.attendance import Attendance
+from fedleaf_common.protocol import messages
+from fedleaf_common.protocol.messages import Profile
+from fedleaf_server.aggregation.masked import MaskedSummer
+from fedleaf_server.aggregation.median import MedianSummer
+from fedleaf_server.aggregation.plain import PlainSummer, Summer
 from fedleaf_server.checkpoint import Checkpoint, Enrolled
-from fedleaf_server.exchange import Exchange, explained
-from fedleaf_server.masked_sum import MaskedSummer
-from fedleaf_server.median import MedianSummer
-from fedleaf_server.sums import PlainSummer, Summer
+from fedleaf_server.labs.exchange import Exchange, explained
+from fedleaf_server.labs.presence import Attendance
 
 SUMS_FOLDER = "sums"
 

@@ -6,13 +6,16 @@ from typing import get_args
 
 import numpy as np
 
-from fedleaf_common import messages, names, schedule, updates
-from fedleaf_common.messages import Failure
+from fedleaf_common import schedule, updates
+from fedleaf_common.classes import names
+from fedleaf_common.protocol import messages
+from fedleaf_common.protocol.messages import Failure
 from fedleaf_common.results import RoundSummary
-from fedleaf_server import fedavg, guard
+from fedleaf_server import collapse
+from fedleaf_server.aggregation import fedavg
+from fedleaf_server.aggregation.plain import Layout, LostError, Query, TooFewError, Total
 from fedleaf_server.checkpoint import Backbones
 from fedleaf_server.federation import Federation
-from fedleaf_server.sums import Layout, LostError, Query, TooFewError, Total
 
 
 def run_round(federation: Federation, number: int, advance: Callable[[], None]) -> None:
@@ -84,7 +87,7 @@ def collapsed(federation: Federation, total: Total) -> bool:
     return True
 
 
-def _health(federation: Federation, total: Total) -> guard.Health:
+def _health(federation: Federation, total: Total) -> collapse.Health:
     """Judge the weights by the same labs' earlier counts, or else by any labs'.
 
     The counts of sampled labs differ with the labs, however good the weights. So they are judged by each lab's own
@@ -92,14 +95,14 @@ def _health(federation: Federation, total: Total) -> guard.Health:
     """
     history, sampled = federation.history, federation.job.sample is not None
     if sampled and (falls := total.summed.get("fall")):
-        return guard.judge_fall(int(total.arrays["fall"][0]) / len(falls))
+        return collapse.judge_fall(int(total.arrays["fall"][0]) / len(falls))
     sound = [summary for summary in history.rounds if summary.validation[1] > 0 and not summary.collapsed]
     alike = [summary for summary in sound if summary.counted == total.counted]
     if not total.counted or (sampled and sound and not alike):
         return "doubtful"
     earlier = alike or sound
     noise = sum(history.labs[lab].profile.noise ** 2 for lab in total.counted)
-    return guard.judge(score_of(total), [summary.validation for summary in earlier], noise)
+    return collapse.judge(score_of(total), [summary.validation for summary in earlier], noise)
 
 
 def _await_quorum(federation: Federation, label: str) -> dict[str, str]:
@@ -192,6 +195,6 @@ def _parts(federation: Federation, total: Total, backbone: str) -> dict[messages
     }
 
 
-def score_of(total: Total) -> guard.Score:
+def score_of(total: Total) -> collapse.Score:
     right, scored = total.arrays["validation"].tolist() if total.counted else (0, 0)
     return right, scored

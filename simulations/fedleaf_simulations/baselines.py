@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedleaf_client.photos.collection import Collection
+from fedleaf_client.data.dataset import Collection
 from fedleaf_client.training.batches import round_size
-from fedleaf_common.config import Settings
-from fedleaf_common.design import Design
+from fedleaf_common.config.ensemble_spec import Design
+from fedleaf_common.config.recipe import Recipe
+from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.recipe import Recipe
 
 POOL = ".pooled"
 """The lab that holds all photos, and is the only one to train."""

@@ -10,20 +10,21 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from fedleaf_client.photos import listing, split
-from fedleaf_client.photos.collection import read_collection
-from fedleaf_common import files, ranking
-from fedleaf_common.config import Plan, Settings
+from fedleaf_client.data import snapshot, split
+from fedleaf_client.data.dataset import read_collection
+from fedleaf_common.config.experiment import Method
+from fedleaf_common.config.recipe import Recipe
+from fedleaf_common.config.settings import Plan, Settings
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.experiment import Method
+from fedleaf_common.metrics import ranking
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import Recipe
 from fedleaf_common.reports.page import render_comparison
 from fedleaf_common.results import Comparison, Contestant, Evaluation, Kind, Results
+from fedleaf_common.storage import files
 from fedleaf_simulations import baselines
 from fedleaf_simulations.run_folder import RunFolder
+from fedleaf_simulations.setup import Trial
 from fedleaf_simulations.simulate import simulate
-from fedleaf_simulations.staging import Trial
 
 
 class _Terms(files.Stored):
@@ -70,7 +71,7 @@ def compare(
     RunFolder(out).require_apart(photos)
     if files.occupied(out, terms_file):
         raise FedleafError(f"{out} already holds something that is no comparison. Give another --out.")
-    labs = {lab.name: listing.fingerprint(lab) for lab in (read_collection(site, progress) for site in photos)}
+    labs = {lab.name: snapshot.fingerprint(lab) for lab in (read_collection(site, progress) for site in photos)}
     terms = _Terms(plan=settings.plan, common=settings.common, folds=folds, labs=labs)
     with files.exclusive(out):
         if terms_file.exists() and any(out.glob("runs/*.json")) and files.load(_Terms, terms_file) != terms:

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedleaf_client.photos import split
-from fedleaf_client.photos.collection import Collection, Photo
-from fedleaf_client.photos.naming import UNSPECIFIED
+from fedleaf_client.data import split
+from fedleaf_client.data.dataset import Collection, Photo
+from fedleaf_client.data.labels.lab_file import UNSPECIFIED
 from fedleaf_common.arrays import Floats, Integers
+from fedleaf_common.classes.names import class_key, normalise
+from fedleaf_common.config.experiment import Experiment, Partition
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.experiment import Experiment, Partition
-from fedleaf_common.names import class_key, normalise
 from fedleaf_common.seeds import derive_seed
 
 _Group = list[Photo]

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedleaf_client.photos import listing
-from fedleaf_client.photos.collection import Collection
-from fedleaf_client.photos.filing import Side
-from fedleaf_common import files
-from fedleaf_common.config import Plan
+from fedleaf_client.data import snapshot
+from fedleaf_client.data.dataset import Collection
+from fedleaf_client.data.labels.file_index import Side
+from fedleaf_common.config.recipe import Recipe
+from fedleaf_common.config.settings import Plan
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.recipe import Recipe
+from fedleaf_common.storage import files
 from fedleaf_server import checkpoint
 from fedleaf_server.checkpoint import Checkpoint
 
@@ -83,7 +83,7 @@ class RunFolder:
     def stored_classes(self) -> set[str]:
         """Of a run of format 1 or 2, whose release took without asking some readings that we would ask about."""
         stored = self._begun()
-        return listing.stored_classes(map(self.home, stored.labs)) if stored and not stored.sources else set()
+        return snapshot.stored_classes(map(self.home, stored.labs)) if stored and not stored.sources else set()
 
     def as_stored(
         self, labs: Sequence[Collection], sites: Mapping[Path, Collection], sources: Mapping[str, str]
@@ -92,8 +92,8 @@ class RunFolder:
         stored = self._begun()
         if not stored or stored.labs.keys() != sources.keys() or stored.sources not in ({}, sources):
             return list(labs)
-        trained = listing.load_trained(self.path)
-        return [listing.as_stored(lab, sites[lab.root].photos, self.home(lab.name), trained) for lab in labs]
+        trained = snapshot.load_trained(self.path)
+        return [snapshot.as_stored(lab, sites[lab.root].photos, self.home(lab.name), trained) for lab in labs]
 
     @contextmanager
     def claim(
@@ -107,8 +107,8 @@ class RunFolder:
                 files.save(self._manifest, manifest)
             if not (self.server / checkpoint.FILE_NAME).exists():
                 for lab in labs:
-                    listing.save_photos(self.home(lab.name), lab)
-                listing.save_trained(self.path, trained)
+                    snapshot.save_photos(self.home(lab.name), lab)
+                snapshot.save_trained(self.path, trained)
                 start.save(self.server)
             yield
 
@@ -119,9 +119,9 @@ class RunFolder:
         if state.history.tuning is None:
             raise FedleafError(f"The run in {self.path} is not finished. Run its command again, then start from it.")
         digest = hashlib.sha256(b"".join(offset.tobytes() for offset in state.current.offsets.values())).hexdigest()
-        trained = listing.load_trained(self.path)
+        trained = snapshot.load_trained(self.path)
         manifest = files.load(Manifest, self._manifest)
-        sides = listing.stored_sides(map(self.home, manifest.labs))
+        sides = snapshot.stored_sides(map(self.home, manifest.labs))
         return Earlier(state.next_season(), manifest.recipe, manifest.own, trained, digest, sides)
 
     def _begun(self) -> Manifest | None:
@@ -133,7 +133,7 @@ class RunFolder:
         if stored.labs[lab.name] == wanted.labs[lab.name]:
             return True
         # The digest of a dealt lab covers the order of dealing, which its list of photos does not keep.
-        return stored.plan.labs_per_site > 1 and listing.is_listed(self.home(lab.name), lab)
+        return stored.plan.labs_per_site > 1 and snapshot.is_listed(self.home(lab.name), lab)
 
     def _require_same(self, stored: Manifest, wanted: Manifest, labs: Sequence[Collection]) -> None:
         differences = [f"{key} = {was}" for key, was in stored.plan if was != getattr(wanted.plan, key)]
@@ -155,7 +155,7 @@ class RunFolder:
                 f"{_NEW_FOLDER}, or repeat that run's command to resume it."
             )
         changed = [
-            f"{lab.name} ({listing.what_changed(self.home(lab.name), lab)})"
+            f"{lab.name} ({snapshot.what_changed(self.home(lab.name), lab)})"
             for lab in labs
             if not self._same_photos(stored, wanted, lab)
         ]

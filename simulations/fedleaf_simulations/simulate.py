@@ -6,25 +6,27 @@ from pathlib import Path
 
 from flwr.serverapp import ServerApp
 
-from fedleaf_client.conclusion import MODEL_FILE, OUTCOME_FILE
+from fedleaf_client.data.dataset import Collection
 from fedleaf_client.diagnosis.model_file import open_model
-from fedleaf_client.photos.collection import Collection
-from fedleaf_client.training.export_check import require_exportable
-from fedleaf_client.training.learner import Learner
-from fedleaf_common import files, identity
+from fedleaf_client.export.trial import require_exportable
+from fedleaf_client.finalisation import MODEL_FILE, OUTCOME_FILE
+from fedleaf_client.training.trainer import Learner
+from fedleaf_common import identity
 from fedleaf_common.arrays import Floats
-from fedleaf_common.config import Settings
+from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.results import LabOutcome, LabResult, Results
-from fedleaf_server.attendance import Everyone
+from fedleaf_common.storage import files
+from fedleaf_server.app import server_app
 from fedleaf_server.checkpoint import Checkpoint, read_history
-from fedleaf_server.coordinator import server_app
 from fedleaf_server.federation import Job
-from fedleaf_simulations import baselines, on_ray, ray_cluster, sites, staging
-from fedleaf_simulations.grid import InProcessGrid
+from fedleaf_server.labs.presence import Everyone
+from fedleaf_simulations import baselines, setup, sites
 from fedleaf_simulations.run_folder import Manifest, RunFolder
-from fedleaf_simulations.staging import Order, Stage, Trial
+from fedleaf_simulations.runtime import ray_cluster, ray_workers
+from fedleaf_simulations.runtime.in_process import InProcessGrid
+from fedleaf_simulations.setup import Order, Stage, Trial
 
 _FIRST_NODE_ID = 101
 
@@ -45,7 +47,7 @@ def simulate(
     if settings.on_ray:
         ray_cluster.require_ray()
     order = Order(photos, out, baselines.settled(settings), start_from, generated, trial)
-    return perform(staging.stage(order, progress), progress)
+    return perform(setup.stage(order, progress), progress)
 
 
 def perform(stage: Stage, progress: Progress, on_round: OnRound = lambda number, offsets: None) -> Results:
@@ -97,11 +99,11 @@ def _federate(stage: Stage, folder: RunFolder, progress: Progress, on_round: OnR
     place = "Ray" if settings.on_ray else stage.learners[0].workshop.hardware
     progress.note(f"Training on {place}{f', resuming after round {done}' * bool(done)}")
     if settings.on_ray:
-        on_ray.federate(stage, server, progress)
+        ray_workers.federate(stage, server, progress)
     else:
         _cache([lab.learner for lab in labs if not (lab.home / OUTCOME_FILE).exists()], progress)
         nodes = range(_FIRST_NODE_ID, _FIRST_NODE_ID + len(labs))
-        grid = InProcessGrid(staging.app_for(lambda: stage, labs.__getitem__), nodes)
+        grid = InProcessGrid(setup.app_for(lambda: stage, labs.__getitem__), nodes)
         server(nodes)(grid, grid.server_context)
 
 

@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
-from fedleaf_client.photos import near_misses, split
-from fedleaf_client.photos.collection import Collection, grouped, lab_name, read_collection
-from fedleaf_client.photos.naming import UNSPECIFIED
-from fedleaf_client.training.pretrained import checked_recipe
-from fedleaf_common.config import Settings
-from fedleaf_common.design import Design, design_for
+from fedleaf_client.data import near_misses, split
+from fedleaf_client.data.dataset import Collection, grouped, lab_name, read_collection
+from fedleaf_client.data.labels.lab_file import UNSPECIFIED
+from fedleaf_client.models.pretrained import checked_recipe
+from fedleaf_common.config.ensemble_spec import Design, design_for
+from fedleaf_common.config.recipe import Recipe
+from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import Recipe
 from fedleaf_common.updates import MAX_LABS
-from fedleaf_simulations import partition, turnout
+from fedleaf_simulations import partition, sampling
 from fedleaf_simulations.run_folder import Earlier
 
 Resplit = Callable[[Collection], Collection]
@@ -84,7 +84,7 @@ def require_sharing(designs: Mapping[str, Design], min_labs: int) -> None:
 
 
 def require_turns(labs: Sequence[str], settings: Settings, min_labs: int) -> None:
-    if (each := len(turnout.sampled(labs, settings, min_labs, 1))) * settings.rounds < len(labs):
+    if (each := len(sampling.sampled(labs, settings, min_labs, 1))) * settings.rounds < len(labs):
         raise FedleafError(
             f"With {each} of {len(labs)} labs in a round, some would never train. Raise --share or --rounds."
         )

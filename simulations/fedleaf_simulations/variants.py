@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fedleaf_client.training.pretrained import checked_recipe, require_backbone
+from fedleaf_client.models.pretrained import checked_recipe, require_backbone
+from fedleaf_common.config.recipe import MemberRecipe, Recipe, built_in, load_recipe
+from fedleaf_common.config.user_files import validate
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.recipe import MemberRecipe, Recipe, built_in, load_recipe
-from fedleaf_common.user_files import validate
 
 
 def variants(recipes: Sequence[str], backbones: Sequence[str], without: Sequence[str]) -> dict[str, Recipe]:

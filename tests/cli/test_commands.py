@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from fedleaf_simulations import demo, sites
+from fedleaf_simulations import sites
+from fedleaf_simulations.demo import run
 from support import CLASSES, cli, make_lab
 
 
@@ -61,8 +62,8 @@ def test_weights_that_cannot_be_downloaded_stop_the_run(tmp_path):
 def test_the_demo_says_generated_and_ends_with_the_next_command(fedleaf, recipe, tmp_path, monkeypatch):
     small = sites.checked_recipe(recipe)
     monkeypatch.setattr(sites, "checked_recipe", lambda _: small)
-    monkeypatch.setattr(demo, "_PER_CLASS", {"train": 3, "test": 1})
-    monkeypatch.setattr(demo, "ROUNDS", 1)
+    monkeypatch.setattr(run, "_PER_CLASS", {"train": 3, "test": 1})
+    monkeypatch.setattr(run, "ROUNDS", 1)
     error, out = fedleaf("demo", "--out", tmp_path)
     assert not error
     assert "on generated leaves" in out

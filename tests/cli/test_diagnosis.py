@@ -14,7 +14,7 @@ import pytest
 from PIL import ExifTags, Image
 
 import fedleaf as api
-from fedleaf_simulations.non_leaves import non_leaves
+from benchmarks.non_leaves import non_leaves
 from support import CLASSES, put
 
 ROOT = Path(__file__).parents[2]

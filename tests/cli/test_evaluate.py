@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 import fedleaf as api
+from benchmarks.non_leaves import non_leaves
+from fedleaf_client.data import snapshot
 from fedleaf_client.diagnosis import origin
-from fedleaf_client.photos import listing
-from fedleaf_common import files
 from fedleaf_common.results import LabOutcome
-from fedleaf_simulations.non_leaves import non_leaves
+from fedleaf_common.storage import files
 from support import put
 
 CLASS = "golden-mosaic"
@@ -34,7 +34,7 @@ def flat(federation, model, tmp_path, monkeypatch):
 
 
 def listed(model):
-    return json.loads(model.with_name(listing.PHOTOS_FILE).read_text())["photos"]
+    return json.loads(model.with_name(snapshot.PHOTOS_FILE).read_text())["photos"]
 
 
 def coverage(model, photos):
@@ -79,13 +79,13 @@ def test_a_copy_of_the_model_says_when_its_run_is_not_known(fedleaf, model, flat
 
 
 def test_a_home_counts_the_seasons_up_to_its_models_own(federation, model, flat, tmp_path):
-    home, trained = tmp_path / "far" / "home", sorted(listing.load_trained(federation.out))
+    home, trained = tmp_path / "far" / "home", sorted(snapshot.load_trained(federation.out))
     lab_folder(model, home / "runs" / "002")
-    listing.save_trained(home / "runs" / "001", set(trained[::2]))
-    listing.save_trained(home / "runs" / "002", set(trained[1::2]))
-    listing.save_trained(home / "runs" / "003", {photo["sha256"] for photo in listed(model)})
+    snapshot.save_trained(home / "runs" / "001", set(trained[::2]))
+    snapshot.save_trained(home / "runs" / "002", set(trained[1::2]))
+    snapshot.save_trained(home / "runs" / "003", {photo["sha256"] for photo in listed(model)})
     assert coverage(shutil.copy(model, home), flat) == (True, UNSEEN, TRAINED)
-    (home / "runs" / "001" / listing.TRAINED_FILE).write_text("{")
+    (home / "runs" / "001" / snapshot.TRAINED_FILE).write_text("{")
     assert not origin.training(origin.find(api.load(model), [])).known
 
 

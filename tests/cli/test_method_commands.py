@@ -3,7 +3,7 @@ import csv
 import numpy as np
 from PIL import Image
 
-from fedleaf_common.recipe import load_recipe
+from fedleaf_common.config.recipe import load_recipe
 from support import CLASSES, cli, make_lab
 
 

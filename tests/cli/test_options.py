@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fedleaf import shared
+from fedleaf.commands import options as shared
 from fedleaf_common.errors import FedleafError
 
 
@@ -18,7 +18,7 @@ def test_the_version_is_the_installed_one(fedleaf):
 @pytest.mark.parametrize(
     ("words", "worker", "position"),
     [
-        ("demo", "fedleaf_simulations.demo.simulate", 2),
+        ("demo", "fedleaf_simulations.demo.run.simulate", 2),
         ("simulate photos --out run", "fedleaf_simulations.simulate.simulate", 2),
         ("compare photos --out run --recipe default", "fedleaf_simulations.compare.compare", 3),
         ("bench photos", "fedleaf_simulations.bench.contest.bench", 1),
@@ -29,7 +29,7 @@ def test_the_device_reaches_the_work(fedleaf, monkeypatch, words, worker, positi
     def stop(*arguments, **options):
         raise FedleafError(dict(arguments[position])["device"])
 
-    monkeypatch.setattr("fedleaf_simulations.demo.LABS", {})
+    monkeypatch.setattr("fedleaf_simulations.demo.run.LABS", {})
     monkeypatch.setattr(worker, stop)
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
     assert fedleaf(*words.split(), "--device", "cuda")[0] == "Error: cuda"

@@ -16,9 +16,9 @@ import uvicorn
 from playwright.sync_api import expect, sync_playwright
 from uvicorn.server import ServerState
 
+from benchmarks.non_leaves import non_leaves
 from fedleaf_client.diagnosis.web import connections
 from fedleaf_client.diagnosis.web.app import MAX_BYTES
-from fedleaf_simulations.non_leaves import non_leaves
 from processes import Process
 from support import command
 

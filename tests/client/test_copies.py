@@ -3,9 +3,9 @@ from collections import Counter, defaultdict
 import pytest
 from PIL import Image, ImageEnhance
 
-from fedleaf_client.photos import split
-from fedleaf_client.photos.collection import grouped, read_collection
-from fedleaf_common.config import Plan, Settings
+from fedleaf_client.data import split
+from fedleaf_client.data.dataset import grouped, read_collection
+from fedleaf_common.config.settings import Plan, Settings
 from fedleaf_common.progress import Progress
 from fedleaf_simulations import sites
 from fedleaf_simulations.partition import deal

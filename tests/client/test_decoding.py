@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageFile, ImageOps
 
-from fedleaf_client.photos import memory, survey
-from fedleaf_client.photos.collection import read_collection
-from fedleaf_client.photos.decode import FULL_SIZE, UnreadablePhotoError, decode, from_image
+from fedleaf_client.data import scanning
+from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.data.decoding import memory
+from fedleaf_client.data.decoding.decode import FULL_SIZE, UnreadablePhotoError, decode, from_image
 from fedleaf_common.progress import Progress
 from support import fill, noise, put
 
@@ -182,8 +183,8 @@ def test_floats_keep_their_brightness_whatever_one_pixel_holds(tmp_path, white, 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG"])
 def test_a_huge_photo_is_scaled_down_strip_by_strip_and_keeps_its_size_on_record(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("fedleaf_client.photos.decode._MAX_KEPT_PIXELS", 4000)
-    monkeypatch.setattr("fedleaf_client.photos.depth._STRIP_PIXELS", 500)
+    monkeypatch.setattr("fedleaf_client.data.decoding.decode._MAX_KEPT_PIXELS", 4000)
+    monkeypatch.setattr("fedleaf_client.data.decoding.depth._STRIP_PIXELS", 500)
     tags = Image.Exif()
     tags[0x0112] = 6
     PICTURE.save(tmp_path / "photo", kind, exif=tags, quality=95)
@@ -222,15 +223,15 @@ def test_short_memory_is_neither_called_damage_nor_remembered(tmp_path, monkeypa
     with monkeypatch.context() as short:
         short.setattr(ImageFile.ImageFile, "load", fail)
         short.setattr(memory, "is_short", lambda needed: isinstance(failure, OSError))
-        assert b"not enough free memory" in survey.survey(tmp_path, paths, lambda: None)["fault"][0]
-    assert survey.survey(tmp_path, paths, lambda: None)["fault"][0] == b""
+        assert b"not enough free memory" in scanning.survey(tmp_path, paths, lambda: None)["fault"][0]
+    assert scanning.survey(tmp_path, paths, lambda: None)["fault"][0] == b""
     assert (memory.is_short(2**60), memory.is_short(1)) == (True, False)
 
 
 def test_importing_leaves_pillows_limit_and_warnings_alone():
     program = (
         "import warnings, numpy, PIL.Image as I; state = lambda: (I.MAX_IMAGE_PIXELS, list(warnings.filters)); "
-        "before = state(); import fedleaf_client.photos.decode; assert state() == before"
+        "before = state(); import fedleaf_client.data.decoding.decode; assert state() == before"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 
@@ -266,7 +267,7 @@ def test_without_the_extra_heic_photos_are_counted(tmp_path):
 def test_a_second_reading_opens_only_the_files_that_changed(tmp_path, monkeypatch):
     (fill(tmp_path, {"a": 3, "b": 3}) / "a" / "broken.jpg").write_text("no picture")
     before, opened = read_collection(tmp_path, Progress()), []
-    monkeypatch.setattr(survey, "decode", lambda path, size, **how: opened.append(path.name) or decode(path, size))
+    monkeypatch.setattr(scanning, "decode", lambda path, size, **how: opened.append(path.name) or decode(path, size))
     assert read_collection(tmp_path, Progress()) == before
     assert opened == []
     changed = tmp_path / "a" / "1.png"

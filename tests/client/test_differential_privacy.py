@@ -10,17 +10,17 @@ from opacus.accountants import RDPAccountant
 from scipy import stats
 
 import support
-from fedleaf_client.photos import split
-from fedleaf_client.photos.collection import read_collection
+from fedleaf_client.data import split
+from fedleaf_client.data.dataset import read_collection
 from fedleaf_client.privacy import dp_sgd, noise
 from fedleaf_client.privacy.accounting import Cost, epsilon_of, least_noise, order_for
+from fedleaf_client.privacy.dp_trainer import Releases
 from fedleaf_client.privacy.ledger import Entry, Ledger
-from fedleaf_client.privacy.releases import Releases
-from fedleaf_client.training.learner import Learner
+from fedleaf_client.training.trainer import Learner
+from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.messages import Failure, LabError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import load_recipe
+from fedleaf_common.protocol.messages import Failure, LabError
 from support import CLASSES, MOBILENET, make_lab
 
 ROUNDS = 3

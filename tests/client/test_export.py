@@ -5,22 +5,22 @@ import torch
 from scipy.special import softmax
 
 import support
+from fedleaf_client.data.dataset import read_collection
 from fedleaf_client.diagnosis.metadata import Metadata, ModelClass
 from fedleaf_client.diagnosis.model import Model
-from fedleaf_client.ensemble import Ensemble
-from fedleaf_client.photos.collection import read_collection
-from fedleaf_client.safeguards import Acquaintance
-from fedleaf_client.track import Track
-from fedleaf_client.training import export
-from fedleaf_client.training.answer import Answer
-from fedleaf_client.training.graph import Members, graph_of
-from fedleaf_client.training.learner import Learner
-from fedleaf_client.training.pooling import Pool, with_cells
-from fedleaf_common.calibration import calibrated
+from fedleaf_client.ensemble.members import Ensemble
+from fedleaf_client.export import exporter as export
+from fedleaf_client.export.graph import Members, graph_of
+from fedleaf_client.export.ood_detector import Acquaintance
+from fedleaf_client.export.outputs import Answer
+from fedleaf_client.models.pooling import Pool, with_cells
+from fedleaf_client.training.state import Track
+from fedleaf_client.training.trainer import Learner
+from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.fusion import Fusion, fuse, soft_vote
+from fedleaf_common.fusion.calibration import calibrated
+from fedleaf_common.fusion.rules import Fusion, fuse, soft_vote
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import load_recipe
 from fedleaf_common.results import Safeguards
 from support import CLASSES, MOBILENET, RESNET, make_lab, small_recipe
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedleaf_client.diagnosis.answers import Diagnosis, combine
-from fedleaf_client.training import familiarity
+from fedleaf_client.export import ood_statistics
 
 CHANCE = np.random.default_rng(0)
 FACTORS = CHANCE.normal(size=(4, 60))
@@ -14,13 +14,13 @@ def photos(count, seed):
 
 
 def fit(points):
-    return familiarity.fit([points], np.arange(len(points)) % 3, np.arange(len(points)))
+    return ood_statistics.fit([points], np.arange(len(points)) % 3, np.arange(len(points)))
 
 
 def test_new_photos_of_the_kind_pass_and_others_as_far_from_the_mean_do_not():
     known, own = fit(photos(200, 1)), photos(500, 2)
-    assert 0.9 < (familiarity.distance(known.clouds, [own]) <= known.limit).mean() < 0.995
-    assert (familiarity.distance(known.clouds, [own[:, ::-1]]) > known.limit).mean() > 0.95
+    assert 0.9 < (ood_statistics.distance(known.clouds, [own]) <= known.limit).mean() < 0.995
+    assert (ood_statistics.distance(known.clouds, [own[:, ::-1]]) > known.limit).mean() > 0.95
 
 
 @pytest.mark.parametrize("length", [1.5, 4, 100])
@@ -31,20 +31,20 @@ def test_no_stored_vector_points_at_one_odd_photo(length):
     (cloud,) = known.clouds
     for stored in (cloud.mean, *cloud.axes[:-1] * cloud.scale):
         assert abs(np.corrcoef(stored, odd)[0, 1]) < 0.6
-    assert length < 4 or familiarity.distance(known.clouds, [points[:1]]) > known.limit
+    assert length < 4 or ood_statistics.distance(known.clouds, [points[:1]]) > known.limit
 
 
 def test_too_few_photos_store_nothing_and_identical_ones_break_nothing():
-    assert fit(photos(familiarity.MIN_PHOTOS - 1, 1)) is None
-    assert np.isfinite(familiarity.distance(fit(np.ones((20, 6))).clouds, [np.zeros((1, 6))])).all()
+    assert fit(photos(ood_statistics.MIN_PHOTOS - 1, 1)) is None
+    assert np.isfinite(ood_statistics.distance(fit(np.ones((20, 6))).clouds, [np.zeros((1, 6))])).all()
 
 
 def test_a_class_without_photos_gets_a_wider_limit():
     labels = np.arange(150) % 3
     points = photos(150, 1) + 2 * np.random.default_rng(4).normal(size=(3, 60))[labels]
-    known = familiarity.fit([points], labels, np.arange(150))
+    known = ood_statistics.fit([points], labels, np.arange(150))
     assert known.unseen_limit > 1.5 * known.limit
-    lopsided = familiarity.fit([photos(100, 1)], (np.arange(100) < 2).astype(int), np.arange(100))
+    lopsided = ood_statistics.fit([photos(100, 1)], (np.arange(100) < 2).astype(int), np.arange(100))
     assert lopsided.unseen_limit < 1.2 * lopsided.limit
 
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import support
-from fedleaf_client.photos.collection import read_collection
+from fedleaf_client.data.dataset import read_collection
 from fedleaf_client.training import device
-from fedleaf_client.training.learner import Learner
+from fedleaf_client.training.trainer import Learner
+from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import load_recipe
 from support import CLASSES, MOBILENET, make_lab
 
 

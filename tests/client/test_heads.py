@@ -6,16 +6,18 @@ import timm
 import torch
 from PIL import Image
 
-from fedleaf_client.photos.collection import read_collection
-from fedleaf_client.training import balance, fitting, issae, stages
-from fedleaf_client.training.ecnn import Ecnn
-from fedleaf_client.training.fitting import Samples
-from fedleaf_client.training.views import PLAIN, Viewer
-from fedleaf_client.training.wing import require_private_stages
+from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.imaging import oversampling
+from fedleaf_client.imaging.views import PLAIN, Viewer
+from fedleaf_client.models import families
+from fedleaf_client.models.ecnn import Ecnn
+from fedleaf_client.training import head_fitting, issae
+from fedleaf_client.training.head_fitting import Samples
+from fedleaf_client.training.pipeline import require_private_stages
+from fedleaf_common.config.preprocessing import Preparation
+from fedleaf_common.config.recipe import Augmentation, Balance, Head, MemberRecipe, load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import Augmentation, Balance, Head, MemberRecipe, load_recipe
-from fedleaf_common.stages import Preparation
 from support import CLASSES, make_lab
 
 
@@ -34,7 +36,7 @@ def test_the_papers_networks_are_cut_without_changing_their_output(name, width, 
     with torch.no_grad():
         network(torch.randn(4, 3, 80, 80))
         expected = network.eval().forward_features(pictures).mean((2, 3))
-        trunk, tail = stages.cut(network, MemberRecipe(backbone=name).model_copy(update={"tail_stages": tail_stages}))
+        trunk, tail = families.cut(network, MemberRecipe(backbone=name).model_copy(update={"tail_stages": tail_stages}))
         found = tail(trunk(pictures))
     assert found.shape == (2, width)
     assert (found - expected).norm() < 1e-3 * expected.norm()
@@ -43,16 +45,16 @@ def test_the_papers_networks_are_cut_without_changing_their_output(name, width, 
 
 def test_the_heads_have_the_sizes_of_our_readings():
     jute, cassava = load_recipe("jute").head, load_recipe("cassava").head
-    assert weights_in(fitting.dense_head(5376, jute.layers, 3, jute)) == 2_886_659
-    assert weights_in(Ecnn(), fitting.dense_head(128, cassava.layers, 5, cassava)) == 1_941_445
+    assert weights_in(head_fitting.dense_head(5376, jute.layers, 3, jute)) == 2_886_659
+    assert weights_in(Ecnn(), head_fitting.dense_head(128, cassava.layers, 5, cassava)) == 1_941_445
 
 
 def test_focal_loss_and_class_weights():
     truth, logits = torch.tensor([0, 0, 0, 1]), torch.tensor([[0.8, 0.2, 1e-9]] * 4).log()
-    weights = fitting.balanced_weights(truth, 3)
+    weights = head_fitting.balanced_weights(truth, 3)
     assert weights.tolist() == pytest.approx([4 / 9, 4 / 3, 0])
     expected = -(3 * 4 / 9 * 0.2**2 * np.log(0.8) + 4 / 3 * 0.8**2 * np.log(0.2)) / 4
-    assert float(fitting.focal_loss(logits, truth, 2, weights)) == pytest.approx(expected, rel=1e-5)
+    assert float(head_fitting.focal_loss(logits, truth, 2, weights)) == pytest.approx(expected, rel=1e-5)
 
 
 def blobs(count, shift=0):
@@ -64,7 +66,7 @@ def blobs(count, shift=0):
 def test_the_rate_halves_on_a_plateau_and_fitting_stops_early_at_its_best(monkeypatch):
     """The validation labels are wrong, so every epoch after the first is worse."""
     head, network, rates, first = Head(kind="dense", plateau=2, patience=5), torch.nn.Linear(20, 3), [], []
-    real = fitting.epochs
+    real = head_fitting.epochs
 
     def watched(*arguments):
         for loss, optimiser in real(*arguments):
@@ -72,16 +74,16 @@ def test_the_rate_halves_on_a_plateau_and_fitting_stops_early_at_its_best(monkey
             first.append(network.weight.detach().clone())
             yield loss, optimiser
 
-    monkeypatch.setattr(fitting, "epochs", watched)
+    monkeypatch.setattr(head_fitting, "epochs", watched)
     torch.nn.init.zeros_(network.weight)
-    fitting.fit_dense(network, 3, blobs(90), blobs(30, shift=1), head)
+    head_fitting.fit_dense(network, 3, blobs(90), blobs(30, shift=1), head)
     assert rates == pytest.approx([1e-3] * 3 + [5e-4] * 2 + [2.5e-4])
     assert torch.equal(network.weight, first[0])
 
 
 def test_issae_learns_and_its_penalty_is_least_at_the_target():
     network = issae.tune(3, blobs(90), blobs(30), Head(kind="issae", epochs=20, evaluations=3), seed=0)
-    assert (fitting.predict(network, blobs(60)).argmax(1) == blobs(60).truth).float().mean() > 0.9
+    assert (head_fitting.predict(network, blobs(60)).argmax(1) == blobs(60).truth).float().mean() > 0.9
     penalties = [float(issae.sparsity_penalty(torch.full((4, 2), mean), 0.1)) for mean in (0.1, 0.5)]
     assert penalties == pytest.approx([0, 2 * (0.1 * np.log(0.2) + 0.9 * np.log(1.8))], abs=1e-6)
 
@@ -91,8 +93,8 @@ def test_tiles_and_then_blends_fill_the_small_class(tmp_path):
     for number, path in enumerate(sorted((root / "train" / CLASSES[1]).iterdir())):
         Image.open(path).resize((100, 80)).save(path) if number < 2 else path.unlink()
     photos = read_collection(root, Progress()).on("train")
-    extra = balance.extra_samples(photos, Balance(tiles=True, smote=True), 64, seed=0)
-    assert [type(sample) for sample in extra] == [balance.Tile] * 4 + [balance.Blend] * 6
+    extra = oversampling.extra_samples(photos, Balance(tiles=True, smote=True), 64, seed=0)
+    assert [type(sample) for sample in extra] == [oversampling.Tile] * 4 + [oversampling.Blend] * 6
     assert {tile.box[:2] for tile in extra[:4]} == {(0, 0), (64, 0)}, "the lower tiles are mostly padding"
     assert extra[0].whole != extra[1].whole
     assert len({sample.label for sample in extra}) == 1

@@ -9,22 +9,26 @@ from flwr.app import Message
 
 import support
 from fedleaf_client.app import client_app
-from fedleaf_client.conclusion import OUTCOME_FILE
+from fedleaf_client.build import masker_for, releases_for
+from fedleaf_client.data import split
+from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.finalisation import OUTCOME_FILE
 from fedleaf_client.lab import Lab
-from fedleaf_client.masker import MAX_CANDIDATES
-from fedleaf_client.photos import split
-from fedleaf_client.photos.collection import read_collection
-from fedleaf_client.protection import masker_for, releases_for
-from fedleaf_client.training.learner import Learner
-from fedleaf_common import files, fusion_choice, identity, messages, names, updates, wire
-from fedleaf_common.fusion import soft_vote
-from fedleaf_common.messages import Contribution, Failure, LabError
+from fedleaf_client.privacy.masking import MAX_CANDIDATES
+from fedleaf_client.training.trainer import Learner
+from fedleaf_common import identity, updates
+from fedleaf_common.classes import names
+from fedleaf_common.config.recipe import Recipe
+from fedleaf_common.fusion import selection
+from fedleaf_common.fusion.rules import soft_vote
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import Recipe
+from fedleaf_common.protocol import messages, wire
+from fedleaf_common.protocol.messages import Contribution, Failure, LabError
 from fedleaf_common.results import LabOutcome, Traffic, Tuning
 from fedleaf_common.secure_sum import recovery
 from fedleaf_common.secure_sum.terms import Terms
-from fedleaf_simulations.grid import InProcessGrid
+from fedleaf_common.storage import files
+from fedleaf_simulations.runtime.in_process import InProcessGrid
 from support import CLASSES, MOBILENET, make_lab
 
 LABS = ("a", "b", "c")
@@ -291,7 +295,7 @@ def test_no_reply_tells_whether_a_filter_holds_a_labs_classes(learner, tmp_path)
         delivered, receipt = server.deliver(trained=names.sketch(tested), contributed=[])
         review = server.total(messages.Review(after=ROUNDS, delivered=delivered))
         members = server.total(messages.ScoreMembers(delivered=delivered))["counts"]
-        trials = fusion_choice.trials_of({"Soft vote": soft_vote(1)}, np.zeros((1, 6), int))
+        trials = selection.trials_of({"Soft vote": soft_vote(1)}, np.zeros((1, 6), int))
         tuning = Tuning(trials=trials, chosen="Soft vote", exchanges=1, candidates=1, left_out={}, backbones=[])
         done = server.ask("a", messages.Finish(tuning=tuning, rounds=[], traffic=Traffic()), messages.Done)
         replies.append((receipt, review["validation"].tolist(), members.tolist(), done))

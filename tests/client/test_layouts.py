@@ -8,8 +8,8 @@ import shutil
 import pytest
 from PIL import Image, ImageOps
 
-from fedleaf_client.photos import folders
-from fedleaf_client.photos.layout import read_layout
+from fedleaf_client.data.labels import folders
+from fedleaf_client.data.labels.layout import read_layout
 from fedleaf_common.errors import FedleafError
 from reading import counts, followed, read, refusal
 from support import fill, noise, put

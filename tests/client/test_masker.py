@@ -5,10 +5,11 @@ import stat
 import numpy as np
 import pytest
 
-from fedleaf_client.masker import MAX_CANDIDATES, Masker
-from fedleaf_common import identity, messages
-from fedleaf_common.fusion import soft_vote
-from fedleaf_common.messages import Contribution, Failure, LabError
+from fedleaf_client.privacy.masking import MAX_CANDIDATES, Masker
+from fedleaf_common import identity
+from fedleaf_common.fusion.rules import soft_vote
+from fedleaf_common.protocol import messages
+from fedleaf_common.protocol.messages import Contribution, Failure, LabError
 from fedleaf_common.secure_sum.terms import Terms
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from fedleaf_client.photos.near_misses import against, near, within
-from fedleaf_common.class_list import AgreedClass, read_class_list
-from fedleaf_common.config import Settings
+from fedleaf_client.data.near_misses import against, near, within
+from fedleaf_common.classes.class_list import AgreedClass, read_class_list
+from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_simulations import sites

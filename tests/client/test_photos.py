@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 from PIL import Image
 
-from fedleaf_client.photos import split
-from fedleaf_client.photos.collection import PhotoChangedError, grouped, read_collection
-from fedleaf_common.config import Settings
+from fedleaf_client.data import split
+from fedleaf_client.data.dataset import PhotoChangedError, grouped, read_collection
+from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_simulations import sites

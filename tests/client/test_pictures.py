@@ -8,12 +8,11 @@ import scipy.signal
 import skimage
 from PIL import Image
 
-from fedleaf_client.pictures import clustering, filters, preparation
-from fedleaf_client.pictures.segmentation import LEAF, segment
-from fedleaf_client.training import gloar
-from fedleaf_common.metrics import overlap
-from fedleaf_common.stages import METHODS, Clustering, LeafCrop, Preparation, Segment
-from fedleaf_simulations.generated_leaves import draw_leaf
+from fedleaf_client.imaging import clustering, filters, gloar, preparation
+from fedleaf_client.imaging.segmentation import LEAF, segment
+from fedleaf_common.config.preprocessing import METHODS, Clustering, LeafCrop, Preparation, Segment
+from fedleaf_common.metrics.classification import overlap
+from fedleaf_simulations.demo.generated_leaves import draw_leaf
 from support import SHAPE, SYMPTOMS
 
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedleaf_client.photos import split
-from fedleaf_client.photos.layout import read_layout
-from fedleaf_common import sheets
+from fedleaf_client.data import split
+from fedleaf_client.data.labels.layout import read_layout
+from fedleaf_common.storage import sheets
 from reading import counts, followed, read, refusal
 from support import fill, put
 

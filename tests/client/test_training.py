@@ -8,17 +8,17 @@ import timm
 import torch
 
 import support
-from fedleaf_client import verdict
-from fedleaf_client.photos.collection import Photo, read_collection
-from fedleaf_client.training import layers, narrowing, pooling, pretrained, stages
-from fedleaf_client.training.backbone import Backbone
+from fedleaf_client.data.dataset import Photo, read_collection
+from fedleaf_client.ensemble import model_choice
+from fedleaf_client.models import families, fast_layers, partial_layers, pooling, pretrained
+from fedleaf_client.models.backbone import Backbone
 from fedleaf_client.training.batches import round_batches
 from fedleaf_client.training.device import Hardware, pick_hardware
-from fedleaf_client.training.learner import Learner
-from fedleaf_common import files
+from fedleaf_client.training.trainer import Learner
+from fedleaf_common.config.recipe import MemberRecipe, Recipe, Training, load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import MemberRecipe, Recipe, Training, load_recipe
+from fedleaf_common.storage import files
 from support import CLASSES, MOBILENET, RESNET, make_lab
 
 MEMBERS = [MemberRecipe(backbone=MOBILENET, size=64)]
@@ -32,7 +32,7 @@ def test_trunk_and_tail_compute_what_the_whole_network_did(name):
         for _ in range(20):
             network(pictures)
         expected = network.eval()(pictures)
-        trunk, tail = stages.cut(network, MemberRecipe(backbone=name))
+        trunk, tail = families.cut(network, MemberRecipe(backbone=name))
         torch.testing.assert_close(tail(trunk(pictures)), expected, atol=1e-3, rtol=1e-3)
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in (*trunk.modules(), *tail.modules()))
 
@@ -42,7 +42,7 @@ def test_a_transformers_trunk_is_its_early_blocks_with_patches_merged():
     early = copy.deepcopy(network)
     early.blocks, early.norm = early.blocks[:-1], torch.nn.Identity()
     tokens = early.forward_features(pictures)
-    trunk, _ = stages.cut(network, MemberRecipe(backbone="vit"))
+    trunk, _ = families.cut(network, MemberRecipe(backbone="vit"))
     torch.testing.assert_close(trunk(pictures), torch.stack([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
 
 
@@ -148,7 +148,7 @@ def test_an_unknown_backbone_gets_a_suggestion():
 )
 def test_the_choice_of_model(wins, losses, gains_classes, expected):
     federated = np.array([True] * wins + [False] * losses, bool)
-    choice = verdict.choose(federated, ~federated, gains_classes=gains_classes)
+    choice = model_choice.choose(federated, ~federated, gains_classes=gains_classes)
     assert (choice.exported, choice.reason) == expected
 
 
@@ -171,10 +171,10 @@ def test_the_faster_layers_give_pytorchs_own_gradients(name, size, monkeypatch):
     network, pictures = timm.create_model(name, num_classes=0).double().eval(), torch.randn(2, 3, size, size).double()
     gradients = []
     for _ in range(2):
-        trunk, tail = stages.cut(copy.deepcopy(network), MemberRecipe(backbone=name, tail_stages=3))
+        trunk, tail = families.cut(copy.deepcopy(network), MemberRecipe(backbone=name, tail_stages=3))
         tail(trunk(pictures)).square().sum().log().backward()
         gradients.append({name: weight.grad for name, weight in tail.named_parameters() if weight.requires_grad})
-        monkeypatch.setattr(layers, "speed_up", lambda tail: None)
+        monkeypatch.setattr(fast_layers, "speed_up", lambda tail: None)
         monkeypatch.setattr(pooling, "place_mean", lambda maps: maps.mean((2, 3), keepdim=True))
     assert list(gradients[0]) == list(gradients[1]), "their order is that of the stored offsets"
     torch.testing.assert_close(*gradients, rtol=1e-7, atol=1e-12)
@@ -202,7 +202,7 @@ def test_a_narrowed_tail_starts_as_the_whole_one_and_merges_to_what_it_learned(b
     narrow.load_offset(np.random.default_rng(0).normal(0, 1e-3, narrow.pin.length).astype(np.float32))
     learned = narrow.tail(features)
     assert (learned - wide.tail(features)).abs().max() > 0.01
-    with narrowing.merged(narrow):
+    with partial_layers.merged(narrow):
         torch.testing.assert_close(narrow.tail(features), learned)
     with pytest.raises(FedleafError, match="Raise its max_weights"):
         Backbone(MemberRecipe(backbone=backbone, size=64, max_weights=1000), None)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from fedleaf_client.training import weight_files
+from fedleaf_client.models import weight_files
+from fedleaf_common.config.recipe import ECNN, built_in, load_recipe
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.recipe import ECNN, built_in, load_recipe
 
 WEIGHTS, PINNED, LATER = b"the weights", "a" * 40, "b" * 40
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from fedleaf_common.calibration import calibrated, calibration_error, fit_temperature
-from fedleaf_common.fusion import Fusion, fuse, soft_vote
+from fedleaf_common.fusion.calibration import calibrated, calibration_error, fit_temperature
+from fedleaf_common.fusion.rules import Fusion, fuse, soft_vote
 
 RULES = ["soft_vote", "majority_vote", "weighted_average", "fuzzy_rank", "nonlinear"]
 

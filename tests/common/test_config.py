@@ -1,9 +1,9 @@
 import pytest
 
-from fedleaf_common import files
-from fedleaf_common.config import load_settings
+from fedleaf_common.config.recipe import load_recipe
+from fedleaf_common.config.settings import load_settings
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.recipe import load_recipe
+from fedleaf_common.storage import files
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from fedleaf_common import files
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.storage import files
 
 
 class Note(files.Stored):

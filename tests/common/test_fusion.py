@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedleaf_common import fusion_choice
-from fedleaf_common.fusion import Fusion, fuse, fuzzy_rank_penalty, nonlinear_penalty, scores, soft_vote
+from fedleaf_common.fusion import selection
+from fedleaf_common.fusion.rules import Fusion, fuse, fuzzy_rank_penalty, nonlinear_penalty, scores, soft_vote
 
 WORKED = np.array([[[0.48, 0.44, 0.08]], [[0.30, 0.50, 0.20]], [[0.70, 0.25, 0.05]]])
 EQUAL, MEANS, DEVIATIONS = (1, 1, 1), (0.80, 0.75, 0.50), (0.057, 0.069, 0.045)
@@ -82,23 +82,21 @@ def one_hot(answers):
 
 def test_counts_are_pooled_and_paired_with_the_soft_vote():
     probabilities = one_hot([[0, 0, 1, 1], [0, 1, 1, 0], [0, 1, 1, 0]])
-    counts = fusion_choice.count(
-        [soft_vote(3), rule("weighted_average", (1, 0, 0))], probabilities, np.array([0, 0, 1, 1])
-    )
+    counts = selection.count([soft_vote(3), rule("weighted_average", (1, 0, 0))], probabilities, np.array([0, 0, 1, 1]))
     assert counts.tolist() == [[2, 2, 2, 2, 0, 0], [4, 0, 0, 4, 2, 0]]
 
 
 def test_member_spread_comes_from_the_folds_of_all_labs_and_holds_no_labs_own_accuracy():
-    sums = sum(fusion_choice.member_sums(one_hot([[0] * n + [1] * (10 - n)]), np.zeros(10, int)) for n in (6, 8, 10))
+    sums = sum(selection.member_sums(one_hot([[0] * n + [1] * (10 - n)]), np.zeros(10, int)) for n in (6, 8, 10))
     assert (sums[0, :5].sum(), sums[0, 5:].sum()) == (24, 30)
-    assert fusion_choice.member_spread(sums)[0] == pytest.approx([0.8])
-    spread = fusion_choice.member_spread(np.array([[4, 1, 1, 0, 0, 4, 2, 2, 0, 0]]))
+    assert selection.member_spread(sums)[0] == pytest.approx([0.8])
+    spread = selection.member_spread(np.array([[4, 1, 1, 0, 0, 4, 2, 2, 0, 0]]))
     assert np.concatenate(spread) == pytest.approx([0.75, np.std([1, 0.5, 0.5], ddof=1)])
 
 
 def test_equal_weights_and_each_member_are_always_candidates():
-    nothing = fusion_choice.member_sums(np.zeros((3, 0, 2)), np.zeros(0, int))
-    weights = [fusion.weights for fusion in fusion_choice.fixed_candidates(["a", "b", "c"], nothing).values()]
+    nothing = selection.member_sums(np.zeros((3, 0, 2)), np.zeros(0, int))
+    weights = [fusion.weights for fusion in selection.fixed_candidates(["a", "b", "c"], nothing).values()]
     assert {(1, 1, 1), (1, 0, 0), (0, 1, 0), (0, 0, 1)} <= set(weights)
 
 
@@ -106,5 +104,5 @@ def test_equal_weights_and_each_member_are_always_candidates():
 def test_a_rival_must_win_by_more_than_luck(wins, losses, chosen):
     right = 80 + wins - losses
     counts = np.array([[80, 20, 20, 180, 0, 0], [right, 100 - right, 100 - right, 100 + right, wins, losses]])
-    trials = fusion_choice.trials_of({"soft": soft_vote(3), "rival": rule("fuzzy_rank")}, counts)
-    assert fusion_choice.choose(trials).name == chosen
+    trials = selection.trials_of({"soft": soft_vote(3), "rival": rule("fuzzy_rank")}, counts)
+    assert selection.choose(trials).name == chosen

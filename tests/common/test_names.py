@@ -2,7 +2,7 @@ import hashlib
 
 import numpy as np
 
-from fedleaf_common import names
+from fedleaf_common.classes import names
 
 
 def key(name, crop="tomato", lab="north"):

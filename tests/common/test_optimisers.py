@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from fedleaf_common import optimisers, ranking
+from fedleaf_common.fusion import metaheuristics
+from fedleaf_common.metrics import ranking
 
 PROBLEMS = {
     "sphere": (5.12, lambda x: (x**2).sum()),
@@ -19,7 +20,7 @@ def median_best(optimiser, problem, dimensions):
             seen.append(point)
             return function((2 * point - 1 - shift) * half_width)
 
-        found.append(optimisers.minimise(cost, optimiser, np.empty((0, dimensions)), 510, seed)[1])
+        found.append(metaheuristics.minimise(cost, optimiser, np.empty((0, dimensions)), 510, seed)[1])
         assert len(seen) == 510
         assert 0 <= np.min(seen) <= np.max(seen) <= 1
     return np.median(found)

@@ -1,8 +1,8 @@
 import pytest
 
-from fedleaf_common.design import OWN, design_for
+from fedleaf_common.config.ensemble_spec import OWN, design_for
+from fedleaf_common.config.recipe import Recipe, built_in, load_recipe
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.recipe import Recipe, built_in, load_recipe
 
 MEMBER = '[[members]]\nbackbone = "resnet18.a1_in1k"\n'
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from fedleaf_common import fusion_choice, tuning
-from fedleaf_common.optimisers import Optimiser
-from fedleaf_common.recipe import FusionRecipe
+from fedleaf_common.config.recipe import FusionRecipe
+from fedleaf_common.fusion import selection, tuning
+from fedleaf_common.fusion.metaheuristics import Optimiser
 
 
 def tune(photos, skills, seed, fail_after=None, **recipe):
@@ -18,17 +18,17 @@ def tune(photos, skills, seed, fail_after=None, **recipe):
 
     def score(candidates):
         calls.append(candidates)
-        return None if len(calls) == fail_after else fusion_choice.count(candidates, probabilities, truth)
+        return None if len(calls) == fail_after else selection.count(candidates, probabilities, truth)
 
-    fixed = fusion_choice.fixed_candidates("abc", fusion_choice.member_sums(probabilities, truth))
-    trials = fusion_choice.trials_of(fixed, fusion_choice.count(list(fixed.values()), probabilities, truth))
+    fixed = selection.fixed_candidates("abc", selection.member_sums(probabilities, truth))
+    trials = selection.trials_of(fixed, selection.count(list(fixed.values()), probabilities, truth))
     return trials + tuning.tune_weights(trials, score, FusionRecipe(**recipe), seed), len(calls)
 
 
 @pytest.mark.parametrize("optimiser", get_args(Optimiser))
 def test_tuning_turns_down_a_useless_member_within_sixty_exchanges(optimiser):
     trials, exchanges = tune(1500, skills=(1.5, 1.5, 0), seed=0, optimiser=optimiser)
-    chosen = fusion_choice.choose(trials)
+    chosen = selection.choose(trials)
     assert exchanges + 2 <= 60
     assert chosen.name.startswith("Tuned")
     assert chosen.fusion.weights[2] < min(chosen.fusion.weights[:2])
@@ -37,7 +37,7 @@ def test_tuning_turns_down_a_useless_member_within_sixty_exchanges(optimiser):
 def test_a_few_photos_do_not_pick_a_rule_by_luck():
     runs = [tune(20, skills=(1, 1, 1), seed=seed)[0] for seed in range(15)]
     assert sum(min(trials, key=lambda trial: trial.cost).name != "Soft vote" for trials in runs) > 7
-    assert {fusion_choice.choose(trials).name for trials in runs} == {"Soft vote"}
+    assert {selection.choose(trials).name for trials in runs} == {"Soft vote"}
 
 
 def test_the_search_stops_when_its_sums_stop_being_comparable():
@@ -49,5 +49,5 @@ def test_the_search_stops_when_its_sums_stop_being_comparable():
 def test_a_recipe_that_names_its_rule_gets_it_even_from_a_few_photos():
     for rule in ("nonlinear", "weighted_average"):
         trials, _ = tune(20, skills=(1, 1, 1), seed=0, rule=rule)
-        assert fusion_choice.choose(trials, rule).fusion.rule == rule
+        assert selection.choose(trials, rule).fusion.rule == rule
         assert [trial.fusion.rule for trial in trials if trial.name.startswith("Tuned")] == [rule]

@@ -6,19 +6,20 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedleaf_client.conclusion import HELD_OUT_FILE, MODEL_FILE, HeldOut
-from fedleaf_client.deployment import policy, season, succession
+from fedleaf_client.data import split
+from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.deployment import policy, promotion, season
 from fedleaf_client.deployment.home import Home
 from fedleaf_client.deployment.peers import Peers
 from fedleaf_client.deployment.settings import LabSettings
-from fedleaf_client.photos import split
-from fedleaf_client.photos.collection import read_collection
-from fedleaf_common import files, identity
-from fedleaf_common.config import Plan, given_settings
-from fedleaf_common.enrolment import Briefing
+from fedleaf_client.finalisation import HELD_OUT_FILE, MODEL_FILE, HeldOut
+from fedleaf_common import identity
+from fedleaf_common.config.recipe import Recipe, load_recipe
+from fedleaf_common.config.settings import Plan, given_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import Recipe, load_recipe
+from fedleaf_common.protocol.enrolment import Briefing
+from fedleaf_common.storage import files
 from support import CLASSES, MOBILENET, make_lab
 
 
@@ -108,17 +109,17 @@ def test_a_worse_model_does_not_replace_the_current_one(tmp_path, monkeypatch, m
     lab = split.split(read_collection(make_lab(tmp_path / "lab", CLASSES[:2], train=20), Progress()))
     truth = {photo.path: photo.label for photo in lab.photos}
     perfect = SimpleNamespace(metadata=lab, probabilities=lambda path: np.eye(2)[truth[path]])
-    monkeypatch.setattr(succession, "Model", lambda path: perfect)
+    monkeypatch.setattr(promotion, "Model", lambda path: perfect)
     right = {photo.digest: index >= mistakes for index, photo in enumerate(lab.on("validation"))}
     files.save(tmp_path / HELD_OUT_FILE, HeldOut(right=right))
-    outcome = succession.compare(tmp_path, tmp_path, lab)
+    outcome = promotion.compare(tmp_path, tmp_path, lab)
     assert (outcome.replaced, outcome.right_before) == (replaced, len(right))
 
 
 def test_a_current_model_from_elsewhere_is_kept_when_replaced(tmp_path, monkeypatch):
-    monkeypatch.setattr(succession, "opens", lambda model: True)
+    monkeypatch.setattr(promotion, "opens", lambda model: True)
     files.write_atomically(tmp_path / MODEL_FILE, b"the lab's own")
     files.write_atomically(tmp_path / "runs" / "001" / MODEL_FILE, b"new")
-    succession.install(tmp_path, tmp_path / "runs" / "001")
+    promotion.install(tmp_path, tmp_path / "runs" / "001")
     assert (tmp_path / MODEL_FILE).read_bytes() == b"new"
     assert (tmp_path / "runs" / "001" / "model-before.onnx").read_bytes() == b"the lab's own"

@@ -9,12 +9,13 @@ from fedleaf_client.deployment import join, participation, season
 from fedleaf_client.deployment.disclosure import disclosure
 from fedleaf_client.deployment.home import Home
 from fedleaf_client.deployment.settings import LabSettings
-from fedleaf_common import identity, messages, wire
-from fedleaf_common.enrolment import Briefing, Standing
+from fedleaf_common import identity
+from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import load_recipe
-from fedleaf_simulations.grid import InProcessGrid
+from fedleaf_common.protocol import messages, wire
+from fedleaf_common.protocol.enrolment import Briefing, Standing
+from fedleaf_simulations.runtime.in_process import InProcessGrid
 from processes import Site
 from support import CLASSES, make_lab
 

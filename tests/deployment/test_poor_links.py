@@ -9,17 +9,18 @@ from flwr.app import Message
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.links import bare_server, lab_at_work, round_message, transfer
+from benchmarks.poor_link import poor_link
 from fedleaf_client.deployment import admission, connection
 from fedleaf_client.deployment.admission import Patience
-from fedleaf_common import identity, progress, wire
-from fedleaf_common.enrolment import RefusedError
+from fedleaf_common import identity, progress
 from fedleaf_common.flower_internals import link_grid, node, pieces
 from fedleaf_common.flower_internals.depot import PartialReply
 from fedleaf_common.flower_internals.node import Node
-from fedleaf_common.messages import Contribution
 from fedleaf_common.progress import Progress
-from fedleaf_simulations.link_benchmark import bare_server, lab_at_work, round_message, transfer
-from fedleaf_simulations.poor_link import poor_link
+from fedleaf_common.protocol import wire
+from fedleaf_common.protocol.enrolment import RefusedError
+from fedleaf_common.protocol.messages import Contribution
 
 SIZE = 400_000
 REQUEST, REPLY = (

@@ -12,12 +12,14 @@ import pytest
 from fedleaf_client.deployment import connection
 from fedleaf_client.deployment.admission import Patience
 from fedleaf_client.deployment.connection import Connection
-from fedleaf_common import enrolment, files, identity
-from fedleaf_common.enrolment import Invite, Refusal, RefusedError
+from fedleaf_common import identity
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.flower_internals import transport
 from fedleaf_common.flower_internals.node import Node
 from fedleaf_common.progress import Progress
+from fedleaf_common.protocol import enrolment
+from fedleaf_common.protocol.enrolment import Invite, Refusal, RefusedError
+from fedleaf_common.storage import files
 from fedleaf_server.deployment import certificates, gateway
 from processes import Site
 from support import CLASSES, cli, make_lab

@@ -3,7 +3,7 @@
 import pytest
 
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.messages import Pin
+from fedleaf_common.protocol.messages import Pin
 from fedleaf_common.reports.page import render_server
 from fedleaf_common.results import RoundSummary
 from fedleaf_server.checkpoint import Checkpoint

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from fedleaf_client import track
-from fedleaf_common import files, names
+from fedleaf_client.training import state as track
+from fedleaf_common.classes import names
 from fedleaf_common.results import LabOutcome, Results
+from fedleaf_common.storage import files
 from fedleaf_server import checkpoint
 from fedleaf_simulations.run_folder import Manifest
 from scripted import CHANGE, PIN, Scripted, labs_named

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from fedleaf_common import names
+from fedleaf_common.classes import names
 from fedleaf_common.errors import FedleafError
-from fedleaf_server import guard
+from fedleaf_server import collapse
 from scripted import CHANGE, PIN, Scripted, labs_named
 
 
@@ -116,7 +116,7 @@ def test_sampled_labs_under_masks_are_not_judged_by_other_labs_counts(tmp_path):
     ],
 )
 def test_only_a_fall_that_luck_and_noise_cannot_explain_is_a_collapse(score, best, noise, health):
-    assert guard.judge(score, [(10, 100), best], noise) == health
+    assert collapse.judge(score, [(10, 100), best], noise) == health
 
 
 def test_a_backbone_that_too_few_labs_hold_alike_stays_local(tmp_path, capsys):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedleaf_common import updates
-from fedleaf_server import fedavg
+from fedleaf_server.aggregation import fedavg
 
 
 def summed(changes, weights, limit=100, levels=100):

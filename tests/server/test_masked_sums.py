@@ -12,10 +12,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedleaf_common import files, identity, names, wire
+from fedleaf_common import identity
+from fedleaf_common.classes import names
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.protocol import wire
 from fedleaf_common.secure_sum import masks
-from fedleaf_server import checkpoint, cohort, masked_sum, rounds
+from fedleaf_common.storage import files
+from fedleaf_server import checkpoint, rounds
+from fedleaf_server.aggregation import cohort
+from fedleaf_server.aggregation import masked as masked_sum
 from scripted import CHANGE, PIN, KilledError, Scripted, ScriptedLab, labs_named
 
 STEPS = ["open", "share", "round", "confirm", "unmask"]

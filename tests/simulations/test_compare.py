@@ -1,8 +1,8 @@
 import pytest
 
-from fedleaf_client.photos import split
-from fedleaf_client.photos.collection import read_collection
-from fedleaf_common.config import Settings
+from fedleaf_client.data import split
+from fedleaf_client.data.dataset import read_collection
+from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_simulations import compare

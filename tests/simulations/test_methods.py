@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedleaf_client.photos import split
-from fedleaf_common.config import Settings
+from fedleaf_client.data import split
+from fedleaf_common.config.recipe import load_recipe
+from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import load_recipe
 from fedleaf_server.checkpoint import Checkpoint
+from fedleaf_simulations.setup import Trial
 from fedleaf_simulations.simulate import simulate
-from fedleaf_simulations.staging import Trial
 from processes import Process, free_port
 from support import CLASSES, MOBILENET, cli, command, make_lab, run
 

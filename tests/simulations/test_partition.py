@@ -3,11 +3,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from fedleaf_client.photos.listing import fingerprint
-from fedleaf_common.config import Plan, Settings, load_settings
+from benchmarks import accuracy
+from fedleaf_client.data.snapshot import fingerprint
+from fedleaf_common.config.settings import Plan, Settings, load_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_simulations import benchmarks, sites, turnout
+from fedleaf_simulations import sampling, sites
 from support import fill
 
 
@@ -79,16 +80,16 @@ def test_the_options_give_the_twelve_labs_of_the_benchmark(leaves, tmp_path):
     folders = [leaves / name for name in ("groundnut", "coffee", "beans", "plantvillage")]
     settings = Settings(labs_per_site=3, crops="groundnut, coffee,beans,tomato", train_per_class=20, test_per_class=40)
     made = sites.read_labs(folders, settings, Progress())
-    laid = sites.read_labs(benchmarks.lay_out(benchmarks.Scenario.TWELVE, leaves, tmp_path), Settings(), Progress())
+    laid = sites.read_labs(accuracy.lay_out(accuracy.Scenario.TWELVE, leaves, tmp_path), Settings(), Progress())
     assert [(lab.name, fingerprint(lab)) for lab in made] == [(lab.name, fingerprint(lab)) for lab in laid]
 
 
 def test_sampled_labs_take_turns_and_some_always_stay():
     labs, plan = tuple("abcdefghij"), Plan(share=0.3)
-    rounds = [turnout.sampled(labs, plan, 2, number) for number in range(1, 101)]
+    rounds = [sampling.sampled(labs, plan, 2, number) for number in range(1, 101)]
     assert {len(set(asked)) for asked in rounds} == {3}
     assert set().union(*rounds[:4]) == set(labs)
     plan = Plan(dropouts=0.4, rounds=200)
-    assert np.mean([len(turnout.dropped(labs, plan, 2, n)) for n in range(1, 201)]) == pytest.approx(4, abs=0.4)
-    assert not turnout.dropped(labs, Plan(dropouts=0.9, share=0.5, rounds=2), 2, 1), "each lab has only one turn"
-    assert len(turnout.dropped(labs, Plan(dropouts=0.999), 3, 1)) == 7
+    assert np.mean([len(sampling.dropped(labs, plan, 2, n)) for n in range(1, 201)]) == pytest.approx(4, abs=0.4)
+    assert not sampling.dropped(labs, Plan(dropouts=0.9, share=0.5, rounds=2), 2, 1), "each lab has only one turn"
+    assert len(sampling.dropped(labs, Plan(dropouts=0.999), 3, 1)) == 7

@@ -7,7 +7,8 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord
 from PIL import Image
 
-from fedleaf_common import names, wire
+from fedleaf_common.classes import names
+from fedleaf_common.protocol import wire
 from fedleaf_server.checkpoint import Checkpoint
 from support import CLASSES
 

@@ -10,13 +10,13 @@ import onnxruntime
 import pytest
 
 import fedleaf
-from fedleaf_client import verdict
-from fedleaf_common.design import OWN
+from fedleaf_client.ensemble import model_choice
+from fedleaf_common.config.ensemble_spec import OWN
+from fedleaf_common.config.recipe import load_recipe, recipe_file
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.recipe import load_recipe, recipe_file
 from fedleaf_server.checkpoint import Checkpoint
-from fedleaf_simulations import demo
-from fedleaf_simulations.generated_leaves import Symptom
+from fedleaf_simulations.demo import run as demo
+from fedleaf_simulations.demo.generated_leaves import Symptom
 from support import CLASSES, MOBILENET, RESNET, cli, make_lab, run, small_recipe
 
 SMALL = "mobilenetv3_small_100.lamb_in1k"
@@ -78,9 +78,9 @@ def test_labs_on_one_recipe_share_its_backbones_and_use_its_fusion(tmp_path, mon
     labs, seen, real = (
         [make_lab(tmp_path / name, CLASSES[:3], train=10, test=2) for name in "ab"],
         [],
-        verdict.test_result,
+        model_choice.test_result,
     )
-    monkeypatch.setattr(verdict, "test_result", lambda *given: seen.append(given[0]["federated"]) or real(*given))
+    monkeypatch.setattr(model_choice, "test_result", lambda *given: seen.append(given[0]["federated"]) or real(*given))
     (labs[0] / "train" / "wanted").mkdir()
     results = run(labs, tmp_path / "run", shrunk("groundnut", tmp_path), rounds=2)
     assert results.fusion.chosen.startswith("Nonlinear")

@@ -14,15 +14,16 @@ from filelock import FileLock
 from PIL import ImageOps
 
 import fedleaf
-from fedleaf_client import conclusion, verdict
+from fedleaf_client import finalisation
+from fedleaf_client.data import split
 from fedleaf_client.diagnosis.wording import warnings
-from fedleaf_client.photos import split
-from fedleaf_client.training.learner import Learner
-from fedleaf_common.config import Settings
+from fedleaf_client.ensemble import model_choice
+from fedleaf_client.training.trainer import Learner
+from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_server.checkpoint import FILE_NAME, Checkpoint
-from fedleaf_simulations import staging
+from fedleaf_simulations import setup
 from fedleaf_simulations.simulate import perform
 from processes import Process
 from support import CLASSES, MOBILENET, RESNET, cli, command, make_lab, noise, put, run, small_recipe
@@ -109,9 +110,9 @@ def test_a_damaged_working_file_stops_the_run_before_the_other_labs_go_on(unbrok
     def stop(number, offsets):
         raise KeyboardInterrupt
 
-    order = staging.Order(unbroken.labs, tmp_path, Settings(recipe=recipe, rounds=2))
+    order = setup.Order(unbroken.labs, tmp_path, Settings(recipe=recipe, rounds=2))
     with pytest.raises(KeyboardInterrupt):
-        perform(staging.stage(order, Progress()), Progress(), stop)
+        perform(setup.stage(order, Progress()), Progress(), stop)
     track = tmp_path / "labs" / "south" / "federated.safetensors"
     track.write_bytes(track.read_bytes()[:-8] + bytes(8))
     before = contents(tmp_path / "server")
@@ -133,7 +134,7 @@ def test_a_recipe_that_cannot_be_exported_is_refused_before_the_rounds(unbroken,
 
 def test_a_run_keeps_its_stored_split_when_the_rules_for_splitting_change(unbroken, recipe, monkeypatch):
     def stored_sides():
-        stage = staging.stage(staging.Order(unbroken.labs, unbroken.out, Settings(recipe=recipe)), Progress())
+        stage = setup.stage(setup.Order(unbroken.labs, unbroken.out, Settings(recipe=recipe)), Progress())
         return [lab.photos for lab in stage.collections]
 
     began = stored_sides()
@@ -197,8 +198,8 @@ def test_a_lab_that_diverges_once_is_left_out_once_and_alone_can_be_exported(unb
         return changes, loss
 
     monkeypatch.setattr(Learner, "train", diverge_once)
-    alone_wins = verdict.choose(np.zeros(9, bool), np.ones(9, bool), gains_classes=False)
-    monkeypatch.setattr(conclusion.verdict, "choose", lambda *_, **__: alone_wins)
+    alone_wins = model_choice.choose(np.zeros(9, bool), np.ones(9, bool), gains_classes=False)
+    monkeypatch.setattr(finalisation.verdict, "choose", lambda *_, **__: alone_wins)
     results = run(unbroken.labs, tmp_path, recipe, rounds=3)
     assert [summary.left_out for summary in results.rounds] == [{}, {"south": "its training diverged"}, {}]
     assert "south was left out of round 2" in (tmp_path / "report.html").read_text()

@@ -8,11 +8,11 @@ import httpx
 from fedleaf_client.deployment.connection import Connection
 from fedleaf_client.deployment.home import Home
 from fedleaf_client.deployment.sent_log import SentLog
-from fedleaf_client.key import lab_key
+from fedleaf_client.privacy.key import lab_key
 from fedleaf_common import identity
-from fedleaf_common.enrolment import Invite, Refusal, RefusedError, Standing
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
+from fedleaf_common.protocol.enrolment import Invite, Refusal, RefusedError, Standing
 
 FAULTS = (httpx.HTTPError, RefusedError)
 _MAX_INTERVAL_S = 5

@@ -13,12 +13,12 @@ from fedleaf_client.deployment.admission import FAULTS, Patience, UnreachableErr
 from fedleaf_client.deployment.connection import Connection
 from fedleaf_client.deployment.sent_log import SentLog
 from fedleaf_common import identity
-from fedleaf_common.enrolment import Briefing
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.flower_internals.node import Node
 from fedleaf_common.flower_internals.pieces import ABSENCE_S
-from fedleaf_common.messages import Failure, Finish
 from fedleaf_common.progress import Progress
+from fedleaf_common.protocol.enrolment import Briefing
+from fedleaf_common.protocol.messages import Failure, Finish
 
 _HEARTBEAT_S = 10
 _MAX_POLL_S = 3

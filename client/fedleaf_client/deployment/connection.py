@@ -10,12 +10,13 @@ from typing import TypeVar
 import httpx
 from pydantic import ValidationError
 
-from fedleaf_common import enrolment, identity
-from fedleaf_common.class_list import ClassList
-from fedleaf_common.enrolment import Application, Hello, Invite, Refusal, RefusedError, Standing
+from fedleaf_common import identity
+from fedleaf_common.classes.class_list import ClassList
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.files import Record
 from fedleaf_common.flower_internals import transport
+from fedleaf_common.protocol import enrolment
+from fedleaf_common.protocol.enrolment import Application, Hello, Invite, Refusal, RefusedError, Standing
+from fedleaf_common.storage.files import Record
 
 R = TypeVar("R", bound=Record)
 

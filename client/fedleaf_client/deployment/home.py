@@ -8,10 +8,11 @@ from typing import Any
 
 from fedleaf_client.deployment.peers import Peers
 from fedleaf_client.deployment.settings import REMEMBERED, LabSettings
-from fedleaf_common import files, identity
-from fedleaf_common.enrolment import Invite
+from fedleaf_common import identity
+from fedleaf_common.config.user_files import validate
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.user_files import validate
+from fedleaf_common.protocol.enrolment import Invite
+from fedleaf_common.storage import files
 
 
 class Membership(files.Checksummed, frozen=False):

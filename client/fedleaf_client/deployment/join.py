@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fedleaf_client.data import near_misses, snapshot
+from fedleaf_client.data.dataset import Collection, read_collection
+from fedleaf_client.data.labels.lab_file import UNSPECIFIED
 from fedleaf_client.deployment import season
 from fedleaf_client.deployment.admission import FAULTS, Patience, UnreachableError, admit
 from fedleaf_client.deployment.connection import Connection
@@ -13,17 +16,15 @@ from fedleaf_client.deployment.disclosure import disclosure
 from fedleaf_client.deployment.home import Home
 from fedleaf_client.deployment.sent_log import SentLog
 from fedleaf_client.deployment.settings import LabSettings
-from fedleaf_client.key import lab_key
-from fedleaf_client.photos import listing, near_misses
-from fedleaf_client.photos.collection import Collection, read_collection
-from fedleaf_client.photos.naming import UNSPECIFIED
-from fedleaf_common import files, identity
-from fedleaf_common.enrolment import Invite, Standing
+from fedleaf_client.privacy.key import lab_key
+from fedleaf_common import identity
+from fedleaf_common.classes.names import normalise
+from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.names import normalise
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import load_recipe
+from fedleaf_common.protocol.enrolment import Invite, Standing
 from fedleaf_common.results import Results
+from fedleaf_common.storage import files
 
 _FIRST_CONTACT_S = 300
 _LOOK_FOR_NEWS_S = 10
@@ -55,7 +56,7 @@ def join(
     if settings.recipe:
         load_recipe(settings.recipe)
     unfinished = [run.folder for run in season.seasons_in(home.runs)[-1:] if not run.concluded]
-    classes = listing.stored_classes(unfinished)
+    classes = snapshot.stored_classes(unfinished)
     collection = read_collection(photos, progress, name=invite.lab, crop=settings.crop, classes=classes)
     with home.claim():
         sent_openly = any(s.manifest and s.manifest.plan.epsilon is None for s in season.seasons_in(home.runs))

@@ -7,28 +7,28 @@ from functools import partial
 from flwr.clientapp import ClientApp
 
 from fedleaf_client.app import client_app
-from fedleaf_client.conclusion import MODEL_FILE, OUTCOME_FILE
-from fedleaf_client.deployment import policy, season, succession
+from fedleaf_client.build import masker_for, releases_for
+from fedleaf_client.data.dataset import Collection, lab_name
+from fedleaf_client.deployment import policy, promotion, season
 from fedleaf_client.deployment.home import Home
 from fedleaf_client.deployment.season import RESULTS_FILE, Photos, Season
 from fedleaf_client.deployment.settings import LabSettings
+from fedleaf_client.export.exporter import Exporter
+from fedleaf_client.export.trial import require_exportable
+from fedleaf_client.finalisation import MODEL_FILE, OUTCOME_FILE
 from fedleaf_client.lab import Lab
-from fedleaf_client.photos.collection import Collection, lab_name
-from fedleaf_client.protection import masker_for, releases_for
-from fedleaf_client.training.export import Exporter
-from fedleaf_client.training.export_check import require_exportable
-from fedleaf_client.training.learner import Learner
-from fedleaf_client.training.pretrained import checked_recipe
-from fedleaf_client.training.workshop import Stock, Workshop
-from fedleaf_common import files
-from fedleaf_common.design import design_for
-from fedleaf_common.enrolment import Briefing, Standing
+from fedleaf_client.models.pretrained import checked_recipe
+from fedleaf_client.training.features import Stock, Workshop
+from fedleaf_client.training.trainer import Learner
+from fedleaf_common.config.ensemble_spec import design_for
+from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.messages import Finish
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import Recipe
+from fedleaf_common.protocol.enrolment import Briefing, Standing
+from fedleaf_common.protocol.messages import Finish
 from fedleaf_common.reports.page import render
 from fedleaf_common.results import LabOutcome, LabResult, Results
+from fedleaf_common.storage import files
 
 _REPORT_FILE = "report.html"
 
@@ -79,9 +79,9 @@ def publish(home: Home, current: Season, progress: Progress) -> Results:
     results, top = files.load(Results, current.folder / RESULTS_FILE), home.path / RESULTS_FILE
     published = top.exists() and top.read_bytes() == (current.folder / RESULTS_FILE).read_bytes()
     if not published and (results.succession is None or results.succession.replaced):
-        succession.install(home.path, current.folder)
-    succession.mend(home.path, progress)
-    if not succession.opens(current.folder / MODEL_FILE):
+        promotion.install(home.path, current.folder)
+    promotion.mend(home.path, progress)
+    if not promotion.opens(current.folder / MODEL_FILE):
         progress.note(f"{current.folder / MODEL_FILE} is gone or damaged. The lab's current model is whole.")
     files.write_atomically(home.path / _REPORT_FILE, (current.folder / _REPORT_FILE).read_bytes())
     files.write_atomically(top, (current.folder / RESULTS_FILE).read_bytes())
@@ -106,7 +106,7 @@ def _record(
 ) -> None:
     if not current.concluded:
         with suppress(FedleafError):  # With no earlier model left, this run's needs no comparison.
-            succession.mend(home.path, progress)
+            promotion.mend(home.path, progress)
         outcome = files.load(LabOutcome, current.folder / OUTCOME_FILE)
         results = Results(
             generated=False,
@@ -120,7 +120,7 @@ def _record(
             rounds=list(request.rounds),
             fusion=request.tuning,
             masked=True,
-            succession=succession.compare(home.path, current.folder, photos.collection),
+            succession=promotion.compare(home.path, current.folder, photos.collection),
         )
         files.write_atomically(current.folder / _REPORT_FILE, render(results).encode())
         files.save(current.folder / RESULTS_FILE, results)

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fedleaf_common import files, identity, names
+from fedleaf_common import identity
+from fedleaf_common.classes import names
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
+from fedleaf_common.storage import files
 
 
 class PeerKeys(files.Checksummed, frozen=False):

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedleaf_client.data.dataset import Photo
 from fedleaf_client.deployment.settings import LabSettings
-from fedleaf_client.photos.collection import Photo
-from fedleaf_client.pictures.preparation import prepare
-from fedleaf_client.training.pretrained import count_weights
+from fedleaf_client.imaging.preparation import prepare
+from fedleaf_client.models.pretrained import count_weights
+from fedleaf_common.config.preprocessing import Preparation
+from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.recipe import Recipe
-from fedleaf_common.stages import Preparation
 
 _MIN_ROUND_PHOTOS = 32
 _MIN_LEARNING_RATE = 1e-5

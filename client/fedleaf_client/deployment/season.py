@@ -4,13 +4,13 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedleaf_client.photos import listing, split
-from fedleaf_client.photos.collection import Collection, grouped
-from fedleaf_common import files
-from fedleaf_common.config import Plan
-from fedleaf_common.enrolment import Briefing
+from fedleaf_client.data import snapshot, split
+from fedleaf_client.data.dataset import Collection, grouped
+from fedleaf_common.config.recipe import Recipe
+from fedleaf_common.config.settings import Plan
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.recipe import Recipe
+from fedleaf_common.protocol.enrolment import Briefing
+from fedleaf_common.storage import files
 
 RESULTS_FILE = "results.json"
 _MANIFEST = "run.json"
@@ -64,14 +64,14 @@ def photos_for(season: Season, collection: Collection, *, begun: bool) -> Photos
     """Split the photos. A run that has begun keeps its stored split, and goes on without photos added since."""
     stored = season.manifest if begun else None
     if stored:
-        collection = listing.only_listed(collection, set(stored.photos))
+        collection = snapshot.only_listed(collection, set(stored.photos))
     digests = sorted({photo.digest for photo in collection.photos})
     (collection,) = grouped([collection])
     others = [other.folder for other in seasons_in(season.folder.parent) if other.folder != season.folder]
-    before = frozenset().union(*map(listing.load_trained, others))
-    (lab,), trained = split.separate([split.split(collection, listing.stored_sides(others))], before)
+    before = frozenset().union(*map(snapshot.load_trained, others))
+    (lab,), trained = split.separate([split.split(collection, snapshot.stored_sides(others))], before)
     if stored:
-        lab = listing.as_stored(lab, collection.photos, season.folder, listing.load_trained(season.folder))
+        lab = snapshot.as_stored(lab, collection.photos, season.folder, snapshot.load_trained(season.folder))
     return Photos(lab, digests, trained - before)
 
 
@@ -92,12 +92,12 @@ def set_up(
         recipe=recipe,
         pins=dict(pins),
         photos=photos.digests,
-        fingerprint=listing.fingerprint(photos.collection),
+        fingerprint=snapshot.fingerprint(photos.collection),
     )
     stored = season.manifest
     if not (begun and stored):
-        listing.save_photos(season.folder, photos.collection)
-        listing.save_trained(season.folder, photos.trained)
+        snapshot.save_photos(season.folder, photos.collection)
+        snapshot.save_trained(season.folder, photos.trained)
         files.save(season.folder / _MANIFEST, wanted)
         return
     fixed = {"local_heads", "alone", "delta", *(["epsilon"] if None in (stored.plan.epsilon, plan.epsilon) else [])}
@@ -109,5 +109,5 @@ def set_up(
             "in the next run."
         )
     if stored.fingerprint != wanted.fingerprint:
-        change = listing.what_changed(season.folder, photos.collection)
+        change = snapshot.what_changed(season.folder, photos.collection)
         raise FedleafError(f"Photos have changed since this run began: {change}. Undo the change to resume.")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from flwr.app import Message
 
-from fedleaf_common import wire
-from fedleaf_common.messages import Failure
+from fedleaf_common.protocol import wire
+from fedleaf_common.protocol.messages import Failure
 
 _HEADER = """\
 # Everything that this lab sent to its server: time, kind of message, and content.

@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from fedleaf_common.config import Machine, Privacy, Settings
-from fedleaf_common.enrolment import Briefing
+from fedleaf_common.config.settings import Machine, Privacy, Settings
+from fedleaf_common.config.user_files import validate
+from fedleaf_common.protocol.enrolment import Briefing
 from fedleaf_common.secure_sum.terms import MIN_LABS
-from fedleaf_common.user_files import validate
 
 REMEMBERED = {"crop", "local_heads", "epsilon", "delta", "only_trusted_peers"}
 """A home keeps these, so that leaving an option out never weakens a lab's privacy."""

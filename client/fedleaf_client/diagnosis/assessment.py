@@ -7,18 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
+from fedleaf_client.data import scanning
+from fedleaf_client.data.dataset import Photo, grouped_photos, read_photos, skipped_notes
+from fedleaf_client.data.labels import layout
+from fedleaf_client.data.labels.file_index import Side, split_crop
 from fedleaf_client.diagnosis import origin
 from fedleaf_client.diagnosis.answers import is_sure
 from fedleaf_client.diagnosis.metadata import ModelClass
 from fedleaf_client.diagnosis.model import Model
-from fedleaf_client.photos import layout, survey
-from fedleaf_client.photos.collection import Photo, grouped_photos, read_photos, skipped_notes
-from fedleaf_client.photos.filing import Side, split_crop
+from fedleaf_common.classes.names import normalise
 from fedleaf_common.display import one_line
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.evaluation import Assessment, UnknownClass, evaluate
-from fedleaf_common.names import normalise
 from fedleaf_common.progress import Progress
+from fedleaf_common.reports.evaluation import Assessment, UnknownClass, evaluate
 
 _SCORED: tuple[Side, ...] = ("test", "validation", "train")
 
@@ -116,12 +117,12 @@ def _unrelated(photos: Sequence[Photo], trained: Set[str]) -> list[Photo]:
 def _looks_of(digests: Set[str]) -> dict[str, np.void]:
     """As far as the user's cache folder still remembers them from the run."""
     looks: dict[str, np.void] = {}
-    for store in (survey.cache_folder() / "photos").glob("*.npy") if digests else ():
+    for store in (scanning.cache_folder() / "photos").glob("*.npy") if digests else ():
         try:
             findings = np.load(store, mmap_mode="r")
         except (OSError, ValueError, EOFError):
             continue
-        if findings.dtype == survey.FINDING:
+        if findings.dtype == scanning.FINDING:
             wanted = findings[np.isin(findings["digest"], np.array(sorted(digests), "S64"))]
             looks |= {finding["digest"].decode(): finding["look"] for finding in wanted}
     return looks

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedleaf_client.data.decoding.decode import UnreadablePhotoError
+from fedleaf_client.data.labels import folders
 from fedleaf_client.diagnosis.answers import Diagnosis
 from fedleaf_client.diagnosis.model import Model
-from fedleaf_client.photos import folders
-from fedleaf_client.photos.decode import UnreadablePhotoError
-from fedleaf_client.pictures import encoding, out_folder
+from fedleaf_client.imaging import encoding, out_folder
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 

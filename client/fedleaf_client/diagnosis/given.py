@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedleaf_client.photos import folders
+from fedleaf_client.data.labels import folders
 from fedleaf_common.errors import FedleafError
 
 Given = str | os.PathLike[str] | Image.Image | NDArray[Any]

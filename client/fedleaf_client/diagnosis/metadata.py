@@ -1,9 +1,9 @@
 """What a model.onnx says about itself."""
 
-from fedleaf_common.files import Checksummed, Record
-from fedleaf_common.fusion import Fusion
+from fedleaf_common.config.preprocessing import Preparation
+from fedleaf_common.fusion.rules import Fusion
 from fedleaf_common.results import Kind, Safeguards, Source
-from fedleaf_common.stages import Preparation
+from fedleaf_common.storage.files import Checksummed, Record
 
 KEY = "fedleaf"
 INPUT = "photos"

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from fedleaf_client.data.decoding.decode import UnreadablePhotoError, decode, from_image, to_input
 from fedleaf_client.diagnosis import answers, given, model_file
 from fedleaf_client.diagnosis.answers import Diagnosis, Doubt
 from fedleaf_client.diagnosis.given import Given
 from fedleaf_client.diagnosis.metadata import INPUT, PREPARED_INPUT
-from fedleaf_client.photos.decode import UnreadablePhotoError, decode, from_image, to_input
-from fedleaf_client.pictures import overlays
-from fedleaf_client.pictures.preparation import framed, prepare
-from fedleaf_client.pictures.segmentation import segment
+from fedleaf_client.imaging import overlays
+from fedleaf_client.imaging.preparation import framed, prepare
+from fedleaf_client.imaging.segmentation import segment
 from fedleaf_common.arrays import Floats
 from fedleaf_common.errors import FedleafError
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import onnxruntime
 
 from fedleaf_client.diagnosis.metadata import INPUT, KEY, OUTPUT, OUTPUTS, PREPARED_INPUT, Checksum, Metadata
-from fedleaf_common import files
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.storage import files
 
 if TYPE_CHECKING:
     import onnx

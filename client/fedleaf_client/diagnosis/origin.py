@@ -10,13 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fedleaf_client.data import snapshot
+from fedleaf_client.data.scanning import cache_folder
 from fedleaf_client.diagnosis.metadata import Metadata, Tested
 from fedleaf_client.diagnosis.model import Model
-from fedleaf_client.photos import listing
-from fedleaf_client.photos.survey import cache_folder
-from fedleaf_common import files
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.results import LabOutcome
+from fedleaf_common.storage import files
 
 _MODEL_FILE = "model.onnx"
 _OUTCOME_FILE = "outcome.json"
@@ -75,7 +75,7 @@ def training(folder: Path | None) -> Training:
     lists = []
     for holder in holders:
         with suppress(OSError, FedleafError):
-            lists.append(listing.load_trained(holder))
+            lists.append(snapshot.load_trained(holder))
     return Training(frozenset().union(*lists), known=len(lists) == len(holders))
 
 

@@ -12,11 +12,11 @@ from onnxruntime.quantization import quantize_dynamic
 
 from fedleaf_client.diagnosis import assessment, model_file, origin
 from fedleaf_client.diagnosis.model import Model
-from fedleaf_common import files
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.evaluation import Assessment
 from fedleaf_common.progress import Progress
+from fedleaf_common.reports.evaluation import Assessment
 from fedleaf_common.reports.wording import percent
+from fedleaf_common.storage import files
 
 _MIN_WEIGHTS = 50_000
 """Smaller layers, such as the first and the depthwise ones, save little and suffer most."""

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from fedleaf_client.diagnosis.answers import Diagnosis, Doubt, Plant
 from fedleaf_client.diagnosis.metadata import Metadata
-from fedleaf_common import sheets
 from fedleaf_common.display import one_line
 from fedleaf_common.reports.wording import TELLING_BACKGROUND, percent
+from fedleaf_common.storage import sheets
 
 DOUBTS: dict[Doubt, str] = {
     "unfamiliar": "This is unlike the photos that the model learned from: another crop, no leaf, or a poor photo.",

@@ -8,7 +8,7 @@ from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
 
-from fedleaf_client.photos.collection import Photo
+from fedleaf_client.data.dataset import Photo
 from fedleaf_common.results import Background
 
 _FOLDS = 4

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
+from fedleaf_client.data import near_misses, split
+from fedleaf_client.data.dataset import Collection, Photo, collect, grouped, training_problem
+from fedleaf_client.data.labels import folders
+from fedleaf_client.data.labels.file_index import Side
+from fedleaf_client.data.labels.layout import read_layout
 from fedleaf_client.inspection.background import check_background
-from fedleaf_client.photos import folders, near_misses, split
-from fedleaf_client.photos.collection import Collection, Photo, collect, grouped, training_problem
-from fedleaf_client.photos.filing import Side
-from fedleaf_client.photos.layout import read_layout
-from fedleaf_common.class_list import AgreedClass
+from fedleaf_common.classes.class_list import AgreedClass
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.files import Record, Stored
 from fedleaf_common.progress import Progress
 from fedleaf_common.results import Background
+from fedleaf_common.storage.files import Record, Stored
 
 TINY_SIDE = 100
 _DARK = 50

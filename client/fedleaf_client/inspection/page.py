@@ -3,12 +3,12 @@
 from collections import defaultdict
 from pathlib import Path
 
+from fedleaf_client.data.dataset import lab_name
+from fedleaf_client.data.labels import folders
+from fedleaf_client.data.scanning import cache_folder
+from fedleaf_client.imaging.encoding import inline
 from fedleaf_client.inspection import wording
 from fedleaf_client.inspection.findings import Inspection
-from fedleaf_client.photos import folders
-from fedleaf_client.photos.collection import lab_name
-from fedleaf_client.photos.survey import cache_folder
-from fedleaf_client.pictures.encoding import inline
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.reports.templates import fill
 

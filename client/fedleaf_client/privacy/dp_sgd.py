@@ -13,11 +13,11 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 
-from fedleaf_client.photos.collection import Photo
+from fedleaf_client.data.dataset import Photo
+from fedleaf_client.imaging.views import View
 from fedleaf_client.privacy import noise
-from fedleaf_client.training.learner import Heads, Learner, Offsets
-from fedleaf_client.training.views import View
-from fedleaf_client.training.workshop import Workshop
+from fedleaf_client.training.features import Workshop
+from fedleaf_client.training.trainer import Heads, Learner, Offsets
 from fedleaf_common import schedule
 from fedleaf_common.arrays import Floats
 from fedleaf_common.errors import FedleafError

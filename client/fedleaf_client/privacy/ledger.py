@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from fedleaf_client.privacy.accounting import Cost, epsilon_of, order_for
-from fedleaf_common import files
-from fedleaf_common.messages import Failure, LabError
+from fedleaf_common.protocol.messages import Failure, LabError
 from fedleaf_common.results import Spend
+from fedleaf_common.storage import files
 
 FILE_NAME = "budget.json"
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedleaf_client.photos.collection import Photo
-from fedleaf_common.recipe import Recipe, Training
+from fedleaf_client.data.dataset import Photo
+from fedleaf_common.config.recipe import Recipe, Training
 from fedleaf_common.seeds import derive_seed
 
 

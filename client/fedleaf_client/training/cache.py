@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from fedleaf_common import files
+from fedleaf_common.storage import files
 
 
 class TrunkCache:

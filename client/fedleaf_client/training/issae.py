@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedleaf_client.training import fitting
-from fedleaf_client.training.fitting import Samples
-from fedleaf_common import optimisers
+from fedleaf_client.training import head_fitting
+from fedleaf_client.training.head_fitting import Samples
 from fedleaf_common.arrays import Floats
-from fedleaf_common.recipe import Head
+from fedleaf_common.config.recipe import Head
+from fedleaf_common.fusion import metaheuristics
 
 
 class Settings(NamedTuple):
@@ -62,11 +62,13 @@ def tune(classes: int, train: Samples, validation: Samples, head: Head, seed: in
     start = np.array([[0.5, 0.5, 0.5, 0.3, 0.9]])
 
     def cost(point: Floats) -> float:
-        logits = fitting.predict(fit(Settings.at(point), classes, train, head, seed), validation)
+        logits = head_fitting.predict(fit(Settings.at(point), classes, train, head, seed), validation)
         mistakes = float((logits.argmax(1) != validation.truth).float().mean())
         return mistakes + 1e-3 * float(nn.functional.cross_entropy(logits, validation.truth))  # The loss breaks ties.
 
-    best = optimisers.minimise(cost, "ppbo", start, head.evaluations, seed)[0] if len(validation.truth) else start[0]
+    best = (
+        metaheuristics.minimise(cost, "ppbo", start, head.evaluations, seed)[0] if len(validation.truth) else start[0]
+    )
     return fit(Settings.at(best), classes, train, head, seed)
 
 
@@ -87,7 +89,7 @@ def fit(settings: Settings, classes: int, train: Samples, head: Head, seed: int)
     for layer in (network.output, *reversed(network.encoders)):
         layer.requires_grad_(True)
         trainable = [weight for weight in network.parameters() if weight.requires_grad]
-        running = fitting.epochs(trainable, loss, count, head, settings.rate)
+        running = head_fitting.epochs(trainable, loss, count, head, settings.rate)
         for _ in range(max(1, head.epochs // 2)):
             next(running)
     return network.eval()
@@ -109,7 +111,7 @@ def _pretrain(network: Issae, depth: int, settings: Settings, train: Samples, he
         errors.append(error.item())
         return error + penalty * sparsity_penalty(code, settings.sparsity)
 
-    running = fitting.epochs(
+    running = head_fitting.epochs(
         [*encoder.parameters(), *decoder.parameters()], loss, len(train.truth), head, settings.rate
     )
     for _ in range(head.epochs):

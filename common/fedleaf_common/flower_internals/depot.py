@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from flwr.proto import fleet_pb2, heartbeat_pb2, message_pb2, node_pb2
 
-from fedleaf_common.enrolment import Refusal, RefusedError
 from fedleaf_common.flower_internals import pieces, transport
 from fedleaf_common.flower_internals.link import Link
 from fedleaf_common.flower_internals.pieces import Download, Place, Upload
+from fedleaf_common.protocol.enrolment import Refusal, RefusedError
 
 
 @dataclass

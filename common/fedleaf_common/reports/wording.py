@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal
 
-from fedleaf_common.config import Plan
-from fedleaf_common.design import FROZEN
+from fedleaf_common.config.ensemble_spec import FROZEN
+from fedleaf_common.config.settings import Plan
 from fedleaf_common.results import (
     Background,
     Comparison,

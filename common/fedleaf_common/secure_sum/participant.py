@@ -10,9 +10,9 @@ from pydantic import Field
 
 from fedleaf_common import identity
 from fedleaf_common.arrays import Integers
-from fedleaf_common.files import Record
 from fedleaf_common.secure_sum import masks, shamir
 from fedleaf_common.secure_sum.terms import Offer, Terms, with_unsound_keys
+from fedleaf_common.storage.files import Record
 
 _NONCE = bytes(12)
 

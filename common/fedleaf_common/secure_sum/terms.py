@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 
 from pydantic import Field
 
-from fedleaf_common.files import Record
 from fedleaf_common.secure_sum import masks
+from fedleaf_common.storage.files import Record
 from fedleaf_common.updates import MAX_LAB_WEIGHT, MAX_LABS
 
 MIN_LABS = 3

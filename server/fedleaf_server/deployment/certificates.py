@@ -9,8 +9,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fedleaf_common import files, identity
+from fedleaf_common import identity
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.storage import files
 
 _AUTHORITY_DAYS = 30 * 365
 _SERVER_DAYS = 2 * 365

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pydantic import Field
 
-from fedleaf_common import files
-from fedleaf_common.class_list import ClassList
-from fedleaf_common.enrolment import Invite, address_of
+from fedleaf_common.classes.class_list import ClassList
+from fedleaf_common.config.user_files import validate
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.user_files import validate
+from fedleaf_common.protocol.enrolment import Invite, address_of
+from fedleaf_common.storage import files
 from fedleaf_server.deployment.certificates import Certificates
 from fedleaf_server.deployment.roster import RosterFile
 

@@ -20,12 +20,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from fedleaf_common import enrolment, identity
-from fedleaf_common.enrolment import Application, Hello, Refusal, RefusedError, Standing
+from fedleaf_common import identity
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.flower_internals import pieces, transport
 from fedleaf_common.flower_internals.pieces import BundleError
 from fedleaf_common.progress import Progress
+from fedleaf_common.protocol import enrolment
+from fedleaf_common.protocol.enrolment import Application, Hello, Refusal, RefusedError, Standing
 from fedleaf_server.deployment.folder import ServerFolder
 from fedleaf_server.deployment.superlink import Running
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fedleaf_common import files
-from fedleaf_common.enrolment import Refusal, RefusedError
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.protocol.enrolment import Refusal, RefusedError
 from fedleaf_common.results import LabState
+from fedleaf_common.storage import files
 from fedleaf_common.updates import MAX_LABS
 
 _MAX_NAME = 64

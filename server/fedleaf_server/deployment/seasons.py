@@ -4,16 +4,16 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedleaf_common import files
-from fedleaf_common.config import Plan
-from fedleaf_common.enrolment import Briefing
+from fedleaf_common.config.recipe import Recipe, load_recipe
+from fedleaf_common.config.settings import Plan
+from fedleaf_common.config.user_files import validate
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.recipe import Recipe, load_recipe
-from fedleaf_common.user_files import validate
+from fedleaf_common.protocol.enrolment import Briefing
+from fedleaf_common.storage import files
 from fedleaf_server import checkpoint
-from fedleaf_server.attendance import Rules
 from fedleaf_server.checkpoint import Checkpoint, History
 from fedleaf_server.federation import SUMS_FOLDER
+from fedleaf_server.labs.presence import Rules
 
 _MANIFEST = "run.json"
 

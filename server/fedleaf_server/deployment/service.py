@@ -8,16 +8,16 @@ from datetime import UTC, datetime, timedelta
 
 import httpx
 
-from fedleaf_common import files
-from fedleaf_common.enrolment import Standing
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.flower_internals.link_grid import LinkGrid
 from fedleaf_common.progress import Progress
+from fedleaf_common.protocol.enrolment import Standing
 from fedleaf_common.results import ServerResults
-from fedleaf_server.coordinator import server_app
+from fedleaf_common.storage import files
+from fedleaf_server.app import server_app
 from fedleaf_server.deployment import gateway, summary
 from fedleaf_server.deployment.folder import ServerFolder
-from fedleaf_server.deployment.roll import Roll
+from fedleaf_server.deployment.presence import Roll
 from fedleaf_server.deployment.seasons import Run, Wishes, choose_run
 from fedleaf_server.deployment.superlink import superlink
 from fedleaf_server.federation import Job

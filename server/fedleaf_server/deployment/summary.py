@@ -3,12 +3,13 @@
 import time
 from contextlib import suppress
 
-from fedleaf_common import files, identity
+from fedleaf_common import identity
 from fedleaf_common.reports.page import render_server
 from fedleaf_common.results import LabSummary, ServerResults, Traffic
+from fedleaf_common.storage import files
 from fedleaf_server.checkpoint import History
 from fedleaf_server.deployment.folder import ServerFolder
-from fedleaf_server.deployment.roll import STALE_S, Live
+from fedleaf_server.deployment.presence import STALE_S, Live
 from fedleaf_server.deployment.seasons import Run, runs_in
 
 

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import httpx
 
-from fedleaf_common import files
 from fedleaf_common.flower_internals.depot import Depot
 from fedleaf_common.flower_internals.link import Link
+from fedleaf_common.storage import files
 from fedleaf_server.deployment.certificates import Certificates
 
 _LOOPBACK = "127.0.0.1"

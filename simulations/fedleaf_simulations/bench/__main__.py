@@ -4,7 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
-from fedleaf_common import files
+from fedleaf_common.storage import files
 from fedleaf_simulations.bench.records import Task
 
 side, task, folder, *numbers = sys.argv[1:]

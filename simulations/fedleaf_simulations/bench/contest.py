@@ -12,18 +12,19 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from fedleaf_client.photos import split
-from fedleaf_client.photos.collection import Collection
+from fedleaf_client.data import split
+from fedleaf_client.data.dataset import Collection
+from fedleaf_client.models.pretrained import weights_file
 from fedleaf_client.training.batches import round_size
-from fedleaf_client.training.pretrained import weights_file
-from fedleaf_common import files
-from fedleaf_common.config import Settings
+from fedleaf_common.config.recipe import Training
+from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import Training
-from fedleaf_simulations import ray_cluster, sites
+from fedleaf_common.storage import files
+from fedleaf_simulations import sites
 from fedleaf_simulations.bench import ours, peer
 from fedleaf_simulations.bench.records import Bench, Curve, LabPhotos, Ours, Task
+from fedleaf_simulations.runtime import ray_cluster
 
 RATES = (1e-4, 3e-4, 1e-3)
 _FIXED = ("recipe", "common", "masking", "local_heads", "epsilon", "method", "share", "dropouts", "ray", "ray_address")

@@ -12,17 +12,18 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from fedleaf_client.photos import split
-from fedleaf_client.training.backbone import Backbone
-from fedleaf_client.training.learner import Learner
-from fedleaf_common import files, updates
+from fedleaf_client.data import split
+from fedleaf_client.models.backbone import Backbone
+from fedleaf_client.training.trainer import Learner
+from fedleaf_common import updates
 from fedleaf_common.arrays import Floats
+from fedleaf_common.config.recipe import Recipe, load_recipe
 from fedleaf_common.progress import Progress
-from fedleaf_common.recipe import Recipe, load_recipe
 from fedleaf_common.secure_sum.terms import MIN_LABS
-from fedleaf_simulations import simulate, staging
+from fedleaf_common.storage import files
+from fedleaf_simulations import setup, simulate
 from fedleaf_simulations.bench.records import Ours, Task
-from fedleaf_simulations.staging import Order, Trial
+from fedleaf_simulations.setup import Order, Trial
 
 RESULT_FILE = "ours.json"
 _MASKED_ROUNDS = 4
@@ -37,7 +38,7 @@ def recipe() -> Recipe:
 def run(task: Task, folder: Path, started: float) -> None:
     quiet, name = Progress(quiet=True), task.backbone
     order = Order(task.photos, folder / "run", task.settings, trial=Trial(recipe(), split.split, folder / "cache"))
-    stage, seconds, worked, kept = staging.stage(order, quiet), [], [], []
+    stage, seconds, worked, kept = setup.stage(order, quiet), [], [], []
     with _stopwatch() as spent:
 
         def on_round(number: int, offsets: Mapping[str, Floats]) -> None:
@@ -48,7 +49,7 @@ def run(task: Task, folder: Path, started: float) -> None:
         results = simulate.perform(stage, quiet, on_round)
     marks, masked = list[float](), task.settings.model_copy(update={"masking": True, "rounds": _MASKED_ROUNDS})
     if len(stage.learners) >= MIN_LABS:
-        again = staging.stage(replace(order, out=folder / "masked", settings=masked), quiet)
+        again = setup.stage(replace(order, out=folder / "masked", settings=masked), quiet)
         simulate.perform(again, quiet, lambda number, offsets: marks.append(time.time()))
     measured = Ours(
         seconds=seconds,

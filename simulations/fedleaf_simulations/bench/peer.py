@@ -21,10 +21,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision.transforms import v2
 
-from fedleaf_common import files
-from fedleaf_simulations import ray_cluster
+from fedleaf_common.storage import files
 from fedleaf_simulations.bench.records import Curve, Labelled, Task
-from fedleaf_simulations.grid import PARTITION, InProcessGrid
+from fedleaf_simulations.runtime import ray_cluster
+from fedleaf_simulations.runtime.in_process import PARTITION, InProcessGrid
 
 CURVE_FILE = "curve.json"
 _MAX_WORKERS = 4

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fedleaf_common.config import Settings
-from fedleaf_common.files import Record, Stored
+from fedleaf_common.config.settings import Settings
+from fedleaf_common.storage.files import Record, Stored
 
 Labelled = list[tuple[Path, int]]
 

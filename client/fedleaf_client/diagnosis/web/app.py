@@ -13,11 +13,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from fedleaf_client.data.decoding.decode import UnreadablePhotoError
 from fedleaf_client.diagnosis import wording
 from fedleaf_client.diagnosis.answers import Diagnosis
 from fedleaf_client.diagnosis.model import Model
-from fedleaf_client.photos.decode import UnreadablePhotoError
-from fedleaf_client.pictures.encoding import inline
+from fedleaf_client.imaging.encoding import inline
 from fedleaf_common.errors import FedleafError
 
 MAX_BYTES = 40_000_000

@@ -1,0 +1,108 @@
+"""`fedleaf client`: a lab's commands."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fedleaf.commands import output
+from fedleaf.commands.options import (
+    Alone,
+    Config,
+    Crop,
+    Device,
+    Epsilon,
+    LocalHeads,
+    RecipeName,
+    Weights,
+    group,
+    resumable,
+)
+from fedleaf_common.config.settings import given_settings
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
+
+app = group("Take part in a federation as a lab.")
+
+HomeFolder = Annotated[Path, Argument(metavar="HOME", help="The lab's --home.")]
+
+
+@app.command()
+def join(
+    invite: Annotated[Path, Argument(help="The file from the coordinator.")],
+    photos: Annotated[Path, Option("--photos", metavar="PHOTOS", help="The lab's folder, or its table of labels.")],
+    home: Annotated[Path, Option(metavar="DIR", help="For the lab's key, models and reports. Keep it.")],
+    crop: Crop = None,
+    recipe: RecipeName = None,
+    local_heads: LocalHeads = None,
+    epsilon: Epsilon = None,
+    no_epsilon: Annotated[bool, Option("--no-epsilon", help="Give up the budget that this home remembers.")] = False,
+    allow_two_labs: Annotated[bool | None, Option("--allow-two-labs", help="Accept sums with one other lab.")] = None,
+    only_trusted_peers: Annotated[
+        bool | None, Option("--only-trusted-peers/--pin-new-peers", help="Accept no peer before `client trust`.")
+    ] = None,
+    next_season: Annotated[bool, Option("--next-season", help="Wait for a new run if the last is complete.")] = False,
+    alone: Alone = None,
+    weights: Weights = None,
+    device: Device = None,
+    config: Config = None,
+) -> None:
+    """Join the server's run, or resume it, and end with a model."""
+    if no_epsilon and epsilon is not None:
+        raise FedleafError("Both --epsilon and --no-epsilon are given. Choose one.")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning threads would starve the machine's other work.
+    with resumable():
+        from fedleaf_client.deployment.home import Home
+        from fedleaf_client.deployment.join import join
+        from fedleaf_client.deployment.settings import LabSettings
+
+        given = given_settings(
+            LabSettings,
+            config,
+            crop=crop,
+            recipe=recipe,
+            local_heads=local_heads,
+            epsilon=epsilon,
+            allow_two_labs=allow_two_labs,
+            only_trusted_peers=only_trusted_peers,
+            alone=alone,
+            weights=weights,
+            device=device,
+        ) | ({"epsilon": None} if no_epsilon else {})
+        ask = _wants_local_heads if sys.stdin.isatty() and sys.stderr.isatty() else None
+        joined = join(invite, photos, Home(home), given, Progress(), next_season=next_season, wants_local_heads=ask)
+    output.show_lab(joined.results, home, joined.folder)
+
+
+@app.command()
+def peers(home: HomeFolder) -> None:
+    """Show this lab's key fingerprint and its peers', to compare by phone."""
+    from fedleaf_client.deployment.home import Home
+    from fedleaf_client.privacy.key import lab_key
+    from fedleaf_common import identity
+
+    opened = Home.open(home)
+    known = opened.peers.read()
+    keys = [(opened.membership.lab or "", identity.public_pem(lab_key(home)), "this lab")]
+    keys += [(lab, key, "pinned") for lab, key in known.pinned.items()]
+    keys += [(lab, key, "not accepted") for lab, key in known.waiting.items()]
+    output.table(["Lab", "Fingerprint", "State"], [[lab, identity.fingerprint(key), state] for lab, key, state in keys])
+
+
+@app.command()
+def trust(
+    home: HomeFolder,
+    lab: Annotated[str, Argument(help="The peer's name.")],
+    fingerprint: Annotated[str, Argument(help="As that lab reads it from its own `client peers`.")],
+) -> None:
+    """Accept a peer's new key."""
+    from fedleaf_client.deployment.home import Home
+
+    print(f"The key of {Home.open(home).peers.trust(lab, fingerprint)} is pinned.")
+
+
+def _wants_local_heads() -> bool:
+    return typer.confirm("Use local heads instead?", default=False, err=True)

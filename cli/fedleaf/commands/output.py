@@ -1,0 +1,174 @@
+"""Results as they appear on stdout."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+
+from fedleaf_common.display import one_line, visible
+from fedleaf_common.reports import server_wording, wording
+from fedleaf_common.reports.wording import percent, points
+from fedleaf_common.results import Comparison, Results, ServerResults
+
+if TYPE_CHECKING:
+    from fedleaf_client.diagnosis.answers import Diagnosis
+    from fedleaf_client.imaging.mask_files import Segmented
+    from fedleaf_client.inspection.findings import Inspection
+    from fedleaf_common.reports.evaluation import Assessment
+    from fedleaf_simulations.bench.records import Bench
+
+
+def say(text: str) -> None:
+    """Print a line that may hold users' names."""
+    print(visible(text))
+
+
+def show_run(results: Results, out: Path) -> None:
+    _show_results(results)
+    say(f"Report: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
+
+
+def show_lab(results: Results, home: Path, run: Path) -> None:
+    _show_results(results)
+    if results.succession:
+        say(f"{wording.succession(results.succession)} This run's model is {run / 'model.onnx'}.")
+    say(f"Report: {home / 'report.html'}\nModel: {home / 'model.onnx'}")
+
+
+def show_server(results: ServerResults) -> None:
+    say(server_wording.state(results))
+    rows = [
+        [name, server_wording.lab_state(lab), str(lab.rounds), decimal(lab.upload_bytes), decimal(lab.download_bytes)]
+        for name, lab in results.labs.items()
+    ]
+    table(["Lab", "State", "Rounds", "Sent", "Received"], rows)
+    if scores := server_wording.scores(results):
+        say("Summed validation accuracy after round " + ", ".join(f"{n}: {percent(s)}" for n, s in scores.items()))
+    for line in server_wording.cautions(results):
+        say(line)
+
+
+def _show_results(results: Results) -> None:
+    rows = []
+    for name, lab in results.labs.items():
+        accuracies = [percent(test.accuracy if test else None) for test in (lab.test.federated, lab.test.alone)]
+        gain = lab.test.difference
+        difference = f"{points(gain.accuracy)} ({' to '.join(map(points, gain.interval))})" if gain else "n/a"
+        rows.append([name, *accuracies, difference, lab.choice.exported])
+    table(["Lab", "Federated", "Alone", "Points (95% interval)", "Exported"], rows)
+    for name, lab in results.labs.items():
+        for line in wording.cautions(lab):
+            print(one_line(f"{name}: {line}"))
+    say(wording.overall(results))
+
+
+def show_comparison(comparison: Comparison, out: Path) -> None:
+    rows = [
+        [name, *map(percent, (row.accuracy, row.deviation, row.macro_f1)), f"{row.seconds:.0f}" if row.seconds else ""]
+        for name, row in comparison.rows.items()
+    ]
+    table(["", "Accuracy", "Deviation", "Macro-F1", "Seconds"], rows)
+    say(f"{wording.significance(comparison)}\nTable and plot: {out / 'comparison.html'}")
+
+
+def show_bench(bench: "Bench") -> None:
+    reached = f"{bench.seconds_to_target:.1f}" if bench.seconds_to_target else "never"
+    rows = [
+        [
+            "Seconds a round",
+            f"{bench.round_seconds:.2f}",
+            f"{bench.peer_round_seconds:.2f}",
+            f"{bench.round_speedup:.1f}",
+        ],
+        [
+            f"Seconds to the peer's best, {percent(bench.target_accuracy)}",
+            *(reached, f"{bench.peer_seconds_to_target:.1f}", f"{bench.time_to_accuracy_speedup:.1f}"),
+        ],
+        ["Last accuracy", percent(bench.ours.accuracy[-1]), percent(bench.peer.accuracy[-1]), ""],
+    ]
+    table([f"{bench.labs} labs, {bench.training_photos} training photos", "fedleaf", "Peer", "Times faster"], rows)
+    say(f"The peer ran on {bench.peer_runtime}, and did best at a learning rate of {bench.peer_rate:g}.")
+    say(
+        f"fedleaf ran on {bench.ours.hardware}. Of a round, {percent(bench.bare_share)} is bare forward and backward "
+        f"passes, and {percent(bench.coordination_share)} coordination, copying and averaging."
+    )
+    masked = f" A masked round takes {bench.ours.masked_seconds:.2f} seconds." if bench.ours.masked_seconds else ""
+    sent, received = decimal(bench.ours.upload_bytes), decimal(bench.ours.download_bytes)
+    say(f"In a round, a lab sends {sent} and receives {received}.{masked}")
+
+
+def show_areas(segmented: Sequence["Segmented"]) -> None:
+    from fedleaf_client.imaging.segmentation import DOUBTS
+
+    for row in segmented:
+        answer = f"no area: {DOUBTS[row.doubt]}" if row.doubt else f"{percent(row.affected)} affected"
+        say(f"{row.photo}: {answer}")
+    if any(row.doubt for row in segmented):
+        say("An area needs one whole leaf, flat on plain white or grey paper, without a hard shadow.")
+
+
+def show_inspection(inspection: "Inspection") -> None:
+    from fedleaf_client.data.dataset import skipped_notes
+    from fedleaf_client.inspection import wording as words
+
+    found, lab = inspection.findings, inspection.collection
+    print(one_line(f"{found.lab}: {words.headline(found)}"))
+    rows = [[label, str(count), *map(str, found.sides[label].values())] for label, count in found.classes.items()]
+    table(["Class", "Photos", "Train", "Validation", "Test"], rows)
+    for line in (*skipped_notes(lab.skipped, lab.root), *words.cautions(found), words.background(found)):
+        say(f"- {one_line(line)}")
+
+
+def show_evaluation(evaluation: "Assessment") -> None:
+    low, high = map(percent, evaluation.accuracy_interval)
+    say(f"Accuracy {percent(evaluation.accuracy)} on {evaluation.photos} photos (95% interval {low} to {high})")
+    say(f"Macro-F1 {percent(evaluation.macro_f1)}\n{wording.confidence(evaluation)}")
+    rows = [
+        [label, str(figures.photos), *map(percent, (figures.precision, figures.recall, figures.f1))]
+        for label, figures in evaluation.per_class.items()
+        if figures.photos
+    ]
+    table(["Class", "Photos", "Precision", "Recall", "F1"], rows)
+    show_coverage(evaluation)
+
+
+def show_coverage(assessment: "Assessment") -> None:
+    """Which photos the figures leave out, and which they may wrongly include."""
+    if assessment.left_out:
+        say(f"Left out: training photos, with their copies and plots ({assessment.left_out}).")
+    if not assessment.training_known:
+        say(
+            "Which photos this model trained on is not known here, and any of them make the figures too high. "
+            "To leave them out, run this command from the folder of its run, or from its lab's home."
+        )
+    for name, unknown in assessment.unknown_classes.items():
+        line = f"{name} is not one of the model's classes, and is not in the figures."
+        line += f" It declined {unknown.declined} of {unknown.photos} ({percent(unknown.declined / unknown.photos)})"
+        taken_for = ", ".join(f"{count} for {label}" for label, count in unknown.taken_for.items())
+        print(one_line(f"{line}, and took {taken_for}." if taken_for else f"{line}."))
+
+
+def show_diagnoses(diagnoses: Sequence["Diagnosis"]) -> None:
+    from fedleaf_client.diagnosis.wording import evidence, sentence
+
+    for diagnosis in diagnoses:
+        print(one_line(f"{diagnosis.photo}: {sentence(diagnosis)}"))
+        for line in evidence(diagnosis.plant) if diagnosis.plant else ():
+            print(f"  {one_line(line)}")
+
+
+def write_json(diagnoses: Sequence["Diagnosis"]) -> None:
+    print(json.dumps([dataclasses.asdict(diagnosis) for diagnosis in diagnoses], indent=1))
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    columns = [Column(headers[0], overflow="fold"), *(Column(header, justify="right") for header in headers[1:])]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(one_line, row))
+    Console(markup=False, highlight=False, emoji=False).print(table)

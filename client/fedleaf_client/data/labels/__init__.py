@@ -1,0 +1,1 @@
+"""Which class each photo has, from folders or from tables."""

@@ -1,0 +1,80 @@
+"""The fused ensemble as one ONNX file, checked against PyTorch before it is kept."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from fedleaf_client.diagnosis import model_file
+from fedleaf_client.diagnosis.metadata import OUTPUTS, PREPARED_INPUT, Metadata
+from fedleaf_client.diagnosis.model import Model
+from fedleaf_client.ensemble.members import Ensemble
+from fedleaf_client.export import tracing
+from fedleaf_client.export.graph import Branch, Graph, Junction
+from fedleaf_client.export.outputs import Answer
+from fedleaf_client.imaging.views import PLAIN
+from fedleaf_client.models import partial_layers, pooling
+from fedleaf_client.training.trainer import Offsets
+from fedleaf_common.arrays import Floats, Pixels
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.protocol.messages import array_digest
+from fedleaf_common.storage import files
+
+TOLERANCE = 1e-3
+_CHECK_PHOTOS = 3
+
+
+class Exporter:
+    """Writes labs' models. Labs that export the same backbones one after another share their graphs."""
+
+    def __init__(self) -> None:
+        self._last: dict[object, onnx.ModelProto] = {}
+
+    def export(self, path: Path, ensemble: Ensemble, graph: Graph, answer: Answer, metadata: Metadata) -> float:
+        """Write the model. Returns the largest gap in probability between it and training, on a few photo files."""
+        learner = ensemble.learner
+        check = learner.collection.on("train")[:_CHECK_PHOTOS]
+        if prepared := graph.viewers.get(PREPARED_INPUT):
+            metadata = metadata.model_copy(update={"preparation": prepared.preparation})
+        pixels = {name: np.stack([viewer.pixels(p, PLAIN) for p in check]) for name, viewer in graph.viewers.items()}
+        model, expected = self.convert(graph, answer, ensemble.track.offsets, pixels, learner.workshop.hardware.device)
+        unchecked = path.with_name(f".{path.name}.unchecked")
+        files.write_atomically(unchecked, model_file.sealed(model, metadata))
+        exported = Model(unchecked)
+        gap = float(np.abs(np.stack([exported.probabilities(photo.path) for photo in check]) - expected).max())
+        if not gap <= TOLERANCE:
+            files.remove(unchecked)
+            raise FedleafError(f"The ONNX model differs from PyTorch by {gap:.2g}. Update onnxruntime and run again.")
+        files.replace(unchecked, path)
+        return gap
+
+    def convert(
+        self, graph: Graph, answer: Answer, offsets: Offsets, pixels: Mapping[str, Pixels], device: torch.device
+    ) -> tuple[onnx.ModelProto, Floats]:
+        """The ONNX graph, and PyTorch's probabilities for each input's `pixels`."""
+        for tap in graph.taps:
+            tap.backbone.load_offset(offsets[tap.name])
+        branches = [Branch(tap) for tap in graph.taps]
+        head = nn.Sequential(Junction(graph.taps, graph.unplaced), answer)
+        modules = nn.ModuleList([*branches, head]).eval().cpu()  # A GPU's float32 differs too much from onnxruntime's.
+        parts, values = [], []
+        graphs: dict[object, onnx.ModelProto] = {}
+        try:
+            with partial_layers.merged(modules), pooling.with_cells(modules), torch.no_grad():
+                for tap, branch in zip(graph.taps, branches, strict=True):
+                    example = [torch.from_numpy(pixels[tap.input])]
+                    values += branch(example)
+                    key = (tap.backbone, tap.tail, example[0].shape[1:], array_digest(offsets[tap.name]))
+                    graphs[key] = self._last.get(key) or tracing.traced_once(
+                        branch, example, ["pixels"], ["embedding", "signature"], tap.backbone.member.digest
+                    )
+                    parts.append((tap.input, graphs[key]))
+                self._last = graphs
+                values = [value.clone() for value in values]  # A view of another input would be traced as that one.
+                between = [f"value{number}" for number in range(len(values))]
+                return tracing.joined(parts, tracing.traced(head, values, between, OUTPUTS)), head(values)[0].numpy()
+        finally:
+            modules.to(device)

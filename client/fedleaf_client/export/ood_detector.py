@@ -1,0 +1,61 @@
+"""What lets a lab's model decline a picture: its knowledge of how the lab's own photos look."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedleaf_client.data.dataset import Photo
+from fedleaf_client.ensemble.members import Ensemble
+from fedleaf_client.export import ood_statistics
+from fedleaf_client.export.graph import Graph, Tap
+from fedleaf_client.export.outputs import ALL_STRANGE
+from fedleaf_client.imaging.views import View
+from fedleaf_client.models import pooling
+from fedleaf_common.arrays import Floats, Integers
+
+_MAX_PHOTOS = 800
+
+
+class Acquaintance:
+    """Fitted on a lab's training and validation photos. `limits` has a distance for each of the model's classes."""
+
+    def __init__(self, ensemble: Ensemble, graph: Graph) -> None:
+        self._ensemble, self._graph = ensemble, graph
+        learner = ensemble.learner
+        photos = _even_sample([*learner.collection.on("train"), *learner.validation])
+        groups = np.unique([photo.group for photo in photos], return_inverse=True)[1]
+        self.known = ood_statistics.fit(self._signatures(photos, exact=False), learner.truth(photos), groups)
+        self.photos = len(photos) if self.known else 0
+        own, unseen = (self.known.limit, self.known.unseen_limit) if self.known else (1, 1)
+        self.limits: Floats = np.where(np.isin(ensemble.predictable, learner.own), own, unseen).astype(np.float32)
+
+    def strangeness(self, photos: Sequence[Photo], answers: Integers) -> Floats:
+        """As the exported model gives it. `answers` index the lab's classes."""
+        if not (self.known and photos):
+            return np.full(len(photos), ALL_STRANGE)
+        distances = ood_statistics.distance(self.known.clouds, self._signatures(photos, exact=True))
+        return np.asarray(distances / self.limits[np.searchsorted(self._ensemble.predictable, answers)])
+
+    def _signatures(self, photos: Sequence[Photo], *, exact: bool) -> list[Floats]:
+        return [self._signature(tap, photos, exact) for tap in self._graph.taps]
+
+    def _signature(self, tap: Tap, photos: Sequence[Photo], exact: bool) -> Floats:
+        workshop = self._ensemble.learner.workshop
+        views = [View(self._graph.viewers[tap.input], photo, exact=exact) for photo in photos]
+        if tap.signs_by_trunk:
+            return workshop.mapped(tap.name, views, lambda x: pooling.moments(x.float()), "moments" if exact else "")
+        tap.backbone.load_offset(self._ensemble.track.offsets[tap.name])
+        return workshop.mapped(tap.name, views, lambda features: tap.used_tail(features.float()))
+
+
+def _even_sample(photos: Sequence[Photo]) -> list[Photo]:
+    """One copy of each picture. If they are many, each class gives its first, then its second, and so on."""
+    turns: Counter[int] = Counter()
+
+    def turn(photo: Photo) -> int:
+        turns[photo.label] += 1
+        return turns[photo.label]
+
+    distinct = {photo.original: photo for photo in photos}.values()
+    return sorted(sorted(distinct, key=lambda photo: photo.digest[::-1]), key=turn)[:_MAX_PHOTOS]

@@ -1,0 +1,1 @@
+"""From pixels to pixels: filters, segmentation, augmentation and overlays."""

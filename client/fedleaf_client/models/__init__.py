@@ -1,0 +1,1 @@
+"""The networks: pretrained backbones, cut into a trunk and a tail."""

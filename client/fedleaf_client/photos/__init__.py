@@ -1,1 +1,0 @@
-"""Finding, decoding and splitting photos. Nothing here writes to a photo folder."""

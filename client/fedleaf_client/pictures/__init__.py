@@ -1,1 +1,0 @@
-"""Filters and segmentation on plain arrays. Training and diagnosis share them, so nothing here imports PyTorch."""

@@ -1,0 +1,144 @@
+"""What a lab keeps of one way of training, federated or alone, so that it can go on after a crash."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from scipy.special import softmax
+
+from fedleaf_client.training.trainer import Heads, Learner, Offsets
+from fedleaf_common.arrays import Floats
+from fedleaf_common.fusion.rules import fuse, soft_vote
+from fedleaf_common.results import CurvePoint
+from fedleaf_common.storage import files
+
+_LOGITS = "validation_logits"
+_HEADS = "heads"
+_OFFSETS = "offsets/"
+_STAND_INS = 100
+
+
+class _Log(files.Stored, frozen=False):
+    """`scored` names the members in the stored logits (None: all), and `delivered` identifies the final weights.
+    `score` is that of the last weights scored, and `best` the highest accuracy of any. `local` ones were not shared.
+
+    With local heads, the file holds them as they were before and after the round `heads_round`. `trained_rounds` lacks
+    those of formats 1 and 2, whose batches left photos out.
+    """
+
+    format: int = 3
+    curve: dict[int, CurvePoint]
+    predictable: list[int]
+    scored: list[str] | None = None
+    delivered: str | None = None
+    score: tuple[int, int] = (0, 0)
+    best: float = 0
+    local: list[str] = []
+    heads_round: int = 0
+    trained_rounds: list[int] = []
+
+
+class Track:
+    """Everything is keyed by round, so that repeating a round is harmless.
+
+    `log.predictable` lists the classes that these backbones were trained on; the others always get probability 0.
+    """
+
+    def __init__(self, learner: Learner, path: Path) -> None:
+        self._learner, self._path, self._backbones = learner, path, list(learner.workshop.backbones)
+        self.log = _Log(curve={}, predictable=learner.own)
+        self._logits: dict[str, Floats] = {}
+        self.heads = learner.new_heads()
+        self._heads_before = dict(self.heads)
+        if not path.exists():
+            return
+        small = {_LOGITS, _HEADS} if self.heads else {_LOGITS}
+        self.log, arrays = files.load_with_arrays(_Log, path, only=small)
+        scored = self._backbones if self.log.scored is None else self.log.scored
+        self._logits = dict(zip(scored, arrays[_LOGITS], strict=True))
+        if _HEADS in arrays:
+            self._heads_before, self.heads = (dict(zip(self._backbones, a, strict=True)) for a in arrays[_HEADS])
+
+    @cached_property
+    def offsets(self) -> dict[str, Floats]:
+        """The tails, read only when needed. A federated track has none until the final ones are delivered."""
+        arrays = files.load_with_arrays(_Log, self._path)[1] if self._path.exists() else {}
+        return {name: arrays[_OFFSETS + name] for name in self._backbones if _OFFSETS + name in arrays}
+
+    def restart(self, offsets: dict[str, Floats]) -> None:
+        self.log, self.offsets, self._logits = _Log(curve={}, predictable=self._learner.own), offsets, {}
+        self.heads = self._learner.new_heads()
+
+    def heads_for(self, number: int) -> Heads:
+        """The heads that round `number` starts from, and that its training updates."""
+        if number == self.log.heads_round:
+            self.heads = dict(self._heads_before)
+        self._heads_before, self.log.heads_round = dict(self.heads), number
+        return self.heads
+
+    def trained(self, number: int, loss: float) -> None:
+        self.log.curve[number] = CurvePoint(loss=loss)
+        self.log.trained_rounds = sorted({*self.log.trained_rounds, number})
+
+    def validate(self, offsets: Offsets, after: int) -> None:
+        """Score the weights that round `after` gave: the photos that the soft vote gets right, and all.
+
+        Only scores of unseen photos are kept for choices. Those of trained ones still show a collapse, so a lab with
+        no validation photos scores some training photos.
+        """
+        learner, log = self._learner, self.log
+        stand_ins = [] if learner.workshop.plan.epsilon else learner.collection.on("train")[:_STAND_INS]
+        photos = learner.validation or stand_ins
+        log.score = 0, 0
+        if not photos or not any(offset.any() for offset in offsets.values()):
+            return
+        logits = learner.logits(offsets, self.heads, photos)
+        right = fuse(soft_vote(len(logits)), _probabilities(logits, learner.own)).argmax(-1) == learner.truth(photos)
+        if learner.validation and learner.holds_out(after):
+            self._logits = dict(zip(offsets, logits, strict=True))
+            if after:
+                log.curve[after] = log.curve.get(after, CurvePoint()).model_copy(
+                    update={"accuracy": float(right.mean())}
+                )
+        log.score, log.best = (int(right.sum()), len(right)), max(log.best, float(right.mean()))
+
+    def complete_from(self, alone: "Track") -> None:
+        """Take from the lab's own training the backbones that no other labs shared."""
+        for name in self.log.local:
+            self.heads |= {name: alone.heads[name]} if alone.heads else {}
+            self._logits |= {name: alone._logits[name]} if alone._logits else {}
+        self.offsets = {name: (alone.offsets | self.offsets)[name] for name in self._backbones}
+
+    def validation(self) -> dict[str, Floats]:
+        """Each backbone's probabilities by name anchors, from the last weights that had not trained on these photos.
+
+        They have no rows unless every backbone scored them.
+        """
+        nothing = dict.fromkeys(self._backbones, np.zeros((0, len(self._learner.anchors)), np.float32))
+        logits = self._logits if self._logits.keys() == nothing.keys() else nothing
+        return {name: _probabilities(values, self.log.predictable) for name, values in logits.items()}
+
+    def test(self, backbones: Sequence[str]) -> dict[str, Floats]:
+        offsets, photos = {name: self.offsets[name] for name in backbones}, self._learner.collection.on("test")
+        logits = self._learner.logits(offsets, self.heads, photos, exact=True)
+        return dict(zip(backbones, _probabilities(logits, self.log.predictable), strict=True))
+
+    def save(self) -> None:
+        arrays = {_OFFSETS + name: offset for name, offset in self.offsets.items()}
+        arrays[_LOGITS], self.log.scored = np.array(list(self._logits.values()), np.float32), list(self._logits)
+        if self.heads:
+            arrays[_HEADS] = np.array([list(heads.values()) for heads in (self._heads_before, self.heads)])
+        files.save_with_arrays(self._path, self.log, arrays)
+
+
+def require_whole(path: Path) -> None:
+    """Refuse a stored track in which anything fails its checksum."""
+    if path.exists():
+        files.load_with_arrays(_Log, path)
+
+
+def _probabilities(logits: Floats, predictable: list[int]) -> Floats:
+    probabilities = np.zeros(logits.shape)
+    probabilities[..., predictable] = softmax(logits[..., predictable].astype(float), axis=-1)
+    return probabilities

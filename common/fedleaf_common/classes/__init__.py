@@ -1,0 +1,1 @@
+"""Class names: their anchors, their Bloom filter, and the agreed list."""

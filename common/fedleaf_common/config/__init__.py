@@ -1,0 +1,1 @@
+"""Settings and recipes: what users write, parsed once into frozen records."""

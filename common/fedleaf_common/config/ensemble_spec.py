@@ -1,0 +1,105 @@
+"""What a lab trains and fuses, given its own recipe and the federation's."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from fedleaf_common.config.recipe import ECNN, FusionRecipe, MemberRecipe, Recipe
+
+OWN = "own recipe"
+FROZEN = ".frozen"
+
+
+class Member(NamedTuple):
+    """One classifier of a recipe: the backbones that feed it, and the hidden layers of its head."""
+
+    name: str
+    backbones: tuple[str, ...]
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Design:
+    """In a mixed federation a lab carries the `common` members, and its own recipe's answer joins them as one more.
+
+    A backbone goes by its timm name. One that both recipes cut alike is trained once, on the common members' photos,
+    unless that would leave the own recipe's stages nothing to act on.
+    """
+
+    own: Recipe
+    common: Recipe | None = None
+
+    @cached_property
+    def common_backbones(self) -> dict[str, MemberRecipe]:
+        return {member.backbone: member for member in self.common.members} if self.common else {}
+
+    @cached_property
+    def own_backbones(self) -> dict[str, MemberRecipe]:
+        def key(member: MemberRecipe) -> str:
+            twin = self.common_backbones.get(member.backbone, member)
+            alike = (twin.size, twin.tail_stages) == (member.size, member.tail_stages)
+            if member.backbone in self.common_backbones and not self.fits_heads:
+                alike = alike and twin == member and self._trained_alike
+            return member.backbone + (FROZEN if self.own.frozen else "" if alike else ".own")
+
+        uncut = {"tail_stages": 0} if self.own.frozen else {}
+        return {key(member): member.model_copy(update=uncut) for member in self.own.members}
+
+    @property
+    def _trained_alike(self) -> bool:
+        parts = ("preprocess", "size", "augmentation", "balance", "training")
+        return all(getattr(self.own, part) == getattr(self.common, part) for part in parts)
+
+    @property
+    def backbones(self) -> dict[str, MemberRecipe]:
+        return self.common_backbones | {k: m for k, m in self.own_backbones.items() if k not in self.common_backbones}
+
+    def recipe_of(self, backbone: str) -> Recipe:
+        """The recipe whose photos and settings train a backbone."""
+        return self.common if self.common and backbone in self.common_backbones else self.own
+
+    @property
+    def own_members(self) -> list[Member]:
+        head = self.own.head
+        if head.concatenate:
+            return [Member("concatenated", tuple(self.own_backbones), head.layers)]
+        return [Member(k, (k,), head.layers if m.layers is None else m.layers) for k, m in self.own_backbones.items()]
+
+    @property
+    def fits_heads(self) -> bool:
+        return self.own.head.kind != "anchors"
+
+    @property
+    def anchored(self) -> list[str]:
+        """The backbones that answer through name anchors, and so can know classes that the lab has no photo of."""
+        return list(self.common_backbones if self.fits_heads else self.backbones)
+
+    @property
+    def members(self) -> list[str]:
+        """What the final fusion fuses."""
+        return [*self.common_backbones, OWN] if self.common else [member.name for member in self.own_members]
+
+    @property
+    def fusion(self) -> FusionRecipe:
+        return (self.common or self.own).fusion
+
+
+def design_for(own: Recipe, federation: Recipe | None) -> Design:
+    """A lab whose recipe is the federation's, or just some of its common members, carries nothing more."""
+    common = common_part(federation) if federation and federation != own else None
+    if common is None or (
+        own == common.model_copy(update={"members": own.members}) and set(own.members) <= set(common.members)
+    ):
+        return Design(own)
+    return Design(own, common)
+
+
+def common_part(recipe: Recipe) -> Recipe | None:
+    """A recipe's pretrained backbones as members that every lab can carry: on plain photos, with name anchors."""
+    members = [member.model_copy(update={"layers": None}) for member in recipe.members if member.backbone != ECNN]
+    if not members:
+        return None
+    plain = Recipe(members=members, training=recipe.training)
+    if recipe.head.kind != "anchors":
+        return plain
+    return plain.model_copy(update={"augmentation": recipe.augmentation, "fusion": recipe.fusion})

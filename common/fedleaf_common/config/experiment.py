@@ -1,0 +1,57 @@
+"""The settings that only a simulation has: how photos are dealt to labs, who turns up, and which baseline trains."""
+
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from fedleaf_common.storage.files import Record
+
+Partition = Literal["even", "dirichlet", "quantity", "lacking"]
+Method = Literal["fedleaf", "alone", "pooled", "fedavg", "fedprox", "whole", "median"]
+
+_USUAL_SKEW: dict[Partition, float] = {"even": 0, "dirichlet": 0.5, "quantity": 1, "lacking": 1 / 3}
+
+
+class Experiment(Record):
+    """`skew` is Dirichlet's alpha, or with "lacking" the share of classes that each lab lacks.
+
+    `train_per_class` counts a lab's photos on average, validation included. `proximal` is FedProx's mu.
+    """
+
+    labs_per_site: int = Field(1, ge=1, le=255)
+    partition: Partition = "even"
+    skew: float | None = Field(None, gt=0, le=1000)
+    partition_seed: int = Field(0, ge=0)
+    crops: tuple[str, ...] = ()
+    train_per_class: int | None = Field(None, ge=1)
+    test_per_class: int | None = Field(None, ge=1)
+    share: float = Field(1, gt=0, le=1)
+    dropouts: float = Field(0, ge=0, lt=1)
+    method: Method = "fedleaf"
+    proximal: float = Field(0.1, gt=0, le=1000)
+
+    @field_validator("partition", "method", mode="before")
+    @classmethod
+    def _in_lower_case(cls, value: object) -> str:
+        return str(value).strip().casefold()
+
+    @field_validator("crops", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        return [crop.strip() for crop in value.split(",") if crop.strip()] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        problems = {
+            "skew needs a partition other than even": self.skew and self.partition == "even",
+            "a partition needs labs_per_site of 2 or more": self.partition != "even" and self.labs_per_site < 2,
+            "with lacking, skew is a share of the classes, under 1": self.partition == "lacking" and self.strength >= 1,
+        }
+        for problem, found in problems.items():
+            if found:
+                raise ValueError(problem)
+        return self
+
+    @property
+    def strength(self) -> float:
+        return self.skew or _USUAL_SKEW[self.partition]

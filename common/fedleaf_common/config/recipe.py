@@ -1,0 +1,187 @@
+"""A recipe: preprocessing, augmentation, balancing, backbones, head and fusion, declared as data."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedleaf_common.config.preprocessing import LeafCrop, Preparation, Stage
+from fedleaf_common.config.user_files import read_toml
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.fusion.metaheuristics import Optimiser
+from fedleaf_common.storage.files import Record
+
+RECIPES = Path(__file__).parent / "recipes"
+ECNN = "ecnn"
+"""The one backbone that is our own code, and starts untrained."""
+
+Layers = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_length=8)]
+
+
+class MemberRecipe(Record):
+    """One backbone. `tail_stages` counts the last stages (blocks, in a transformer) that train.
+
+    `whole` trains all of it instead. `max_weights` bounds the weights that train, and so a round's traffic.
+    `layers` replaces the head's for this member.
+    """
+
+    backbone: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.]*$", max_length=100)
+    size: int = Field(224, ge=32, le=1024)
+    tail_stages: int = Field(1, ge=1)
+    learning_rate: float = Field(5e-4, gt=0, le=0.1)
+    layers: Layers | None = None
+    whole: bool = False
+    max_weights: int | None = Field(None, ge=1)
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.whole and self.max_weights:
+            raise ValueError("whole trains every weight, so it cannot go with max_weights")
+        return self
+
+
+class Augmentation(Record):
+    """How the cached views of a training photo differ. The first is always the plain one.
+
+    crop: a random crop of at least `min_area`, flips, quarter turns, `brightness` and `contrast`.
+    affine: the same crop, `flips`, and `rotate` and `shear` in degrees, `zoom` and `shift` as shares.
+    gloar: the jute paper's transform, which sets its own strength.
+    """
+
+    kind: Literal["crop", "affine", "gloar"] = "crop"
+    views: int = Field(2, ge=1, le=64)
+    min_area: float = Field(0.6, gt=0, le=1)
+    brightness: float = Field(0.15, ge=0, le=1)
+    contrast: float = Field(0.15, ge=0, le=1)
+    flips: Literal["none", "horizontal", "both"] = "horizontal"
+    rotate: float = Field(0, ge=0, le=180)
+    shear: float = Field(0, ge=0, le=45)
+    zoom: float = Field(0, ge=0, le=0.5)
+    shift: float = Field(0, ge=0, le=0.5)
+
+
+class Balance(Record):
+    """Fill each class to the size of the largest: first with tiles of its photos, then with SMOTE's blends."""
+
+    tiles: bool = False
+    smote: bool = False
+
+
+class Training(Record):
+    """A round is one pass over a lab's photos, stretched to `min_steps` or cut to `max_steps`."""
+
+    batch_size: int = Field(16, ge=1, le=1024)
+    min_steps: int = Field(4, ge=1)
+    max_steps: int = Field(24, ge=1, le=256)
+    projection_learning_rate: float = Field(3e-4, gt=0, le=0.1)
+    dropout: float = Field(0.2, ge=0, lt=1)
+    label_smoothing: float = Field(0.1, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_steps > self.max_steps:
+            raise ValueError(f"min_steps ({self.min_steps}) must not exceed max_steps ({self.max_steps})")
+        return self
+
+
+class Head(Record):
+    """Name anchors, or a head that each lab fits on the final backbones, and keeps.
+
+    An epoch is one pass over the photos, stretched to `epoch_steps` batches. The rate halves after `plateau` epochs
+    without a better validation loss, and fitting stops after `patience`; 0 switches either off. `fine_tune` also trains
+    the lab's own copy of the tail. ISSAE sets its own sizes and rate, in `evaluations` tries of PPBO.
+    """
+
+    kind: Literal["anchors", "dense", "issae"] = "anchors"
+    concatenate: bool = False
+    layers: Layers = ()
+    batch_norm: Literal["none", "input", "hidden"] = "none"
+    dropout: float = Field(0, ge=0, lt=1)
+    dropout_after: Literal["each", "last"] = "each"
+    l2: float = Field(0, ge=0, le=1)
+    focal: float = Field(0, ge=0, le=5)
+    class_weights: bool = False
+    optimiser: Literal["adam", "rmsprop"] = "adam"
+    learning_rate: float = Field(1e-3, gt=0, le=0.1)
+    batch_size: int = Field(32, ge=2, le=1024)
+    epochs: int = Field(50, ge=1, le=1000)
+    epoch_steps: int = Field(1, ge=1, le=1000)
+    plateau: int = Field(0, ge=0)
+    patience: int = Field(0, ge=0)
+    fine_tune: bool = False
+    evaluations: int = Field(60, ge=1, le=510)
+
+
+class FusionRecipe(Record):
+    """With "auto", the soft vote stands unless a rule clearly beats it. `optimiser` searches the members' weights."""
+
+    rule: Literal["auto", "soft_vote", "majority_vote", "weighted_average", "fuzzy_rank", "nonlinear"] = "auto"
+    optimiser: Literal[Optimiser, "none"] = "irv-wsa"
+
+
+class Recipe(Record):
+    """`size` is the side at which photos are preprocessed, by default the largest member's. `frozen` trains no tail."""
+
+    members: tuple[MemberRecipe, ...] = Field(min_length=1)
+    preprocess: tuple[Stage, ...] = Field((), max_length=32)
+    size: int | None = Field(None, ge=32, le=1024)
+    frozen: bool = False
+    augmentation: Augmentation = Augmentation()
+    balance: Balance = Balance()
+    training: Training = Training()
+    head: Head = Head()
+    fusion: FusionRecipe = FusionRecipe()
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        head = self.head
+        problems = {
+            "each backbone may appear only once in members": len(set(self.backbones)) < len(self.members),
+            "leaf_crop must be the first stage of preprocess": any(
+                isinstance(s, LeafCrop) for s in self.preprocess[1:]
+            ),
+            'head.concatenate needs head.kind "dense" or "issae"': head.concatenate and head.kind == "anchors",
+            'members.layers needs head.kind "dense", without concatenate': any(m.layers for m in self.members)
+            and (head.kind != "dense" or head.concatenate),
+            'head.fine_tune needs head.kind "dense", without concatenate or frozen': head.fine_tune
+            and (head.kind != "dense" or head.concatenate or self.frozen),
+            f"{ECNN} starts untrained, so it needs head.fine_tune and tail_stages = 3": any(
+                m.backbone == ECNN and not (head.fine_tune and m.tail_stages == 3) for m in self.members
+            ),
+        }
+        for problem, found in problems.items():
+            if found:
+                raise ValueError(problem)
+        return self
+
+    @property
+    def backbones(self) -> list[str]:
+        return [member.backbone for member in self.members]
+
+    @property
+    def preparation(self) -> Preparation:
+        return Preparation(size=self.size or max(member.size for member in self.members), stages=self.preprocess)
+
+
+def built_in() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(RECIPES.glob("*.toml"))}
+
+
+def locate_recipe(name_or_file: str, folder: Path) -> str:
+    """A built-in recipe's name as it is, or else the file that it names from `folder`."""
+    return (
+        name_or_file
+        if name_or_file.casefold() in (*built_in(), "none")
+        else str(folder / Path(name_or_file).expanduser())
+    )
+
+
+def recipe_file(name_or_file: str) -> Path:
+    path = built_in().get(name_or_file.casefold(), Path(name_or_file))
+    if not path.is_file():
+        raise FedleafError(f"There is no recipe {name_or_file}. Give a TOML file, or one of: {', '.join(built_in())}.")
+    return path
+
+
+def load_recipe(name_or_file: str) -> Recipe:
+    return read_toml(Recipe, recipe_file(name_or_file))

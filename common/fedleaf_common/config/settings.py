@@ -1,0 +1,81 @@
+"""Settings, parsed once into frozen objects. Each default has its one home here."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from fedleaf_common.config.experiment import Experiment
+from fedleaf_common.config.recipe import locate_recipe
+from fedleaf_common.config.user_files import read_toml, validate
+from fedleaf_common.storage.files import Record
+
+_MORE_GB_THAN_ANY_DISK = 1e9
+
+
+class Privacy(Record):
+    """A lab's own choices. `epsilon` switches differential privacy on."""
+
+    local_heads: bool = False
+    epsilon: float | None = Field(None, ge=0.2, le=100)
+    delta: float = Field(1e-5, ge=1e-12, le=1e-3)
+
+
+class Plan(Privacy, Experiment):
+    """The settings that decide a run's result, beside its recipe and photos."""
+
+    rounds: int = Field(16, ge=1, le=10_000)
+    seed: int = Field(0, ge=0)
+    alone: bool = True
+    max_server_step: float = Field(4.0, ge=1, le=10)
+
+
+class Machine(Record):
+    """Where the pretrained weights are, and what to train on."""
+
+    weights: Path | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    bfloat16: bool = True
+    cache_gb: float = Field(4.0, ge=0)
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: object) -> str:
+        return str(value).strip().casefold()
+
+    @field_validator("cache_gb")
+    @classmethod
+    def _within_any_disk(cls, value: float) -> float:
+        return min(value, _MORE_GB_THAN_ANY_DISK)
+
+
+class Settings(Machine, Plan):
+    """What `simulate --config` may hold."""
+
+    recipe: str | None = None
+    common: str | None = None
+    masking: bool = False
+    ray: bool = False
+    ray_address: str | None = None
+    ray_cpus: int = Field(2, ge=1)
+
+    @property
+    def on_ray(self) -> bool:
+        return self.ray or self.ray_address is not None
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(**self.model_dump(include=set(Plan.model_fields)))
+
+
+def given_settings(kind: type[Machine], file: Path | None, **options: object) -> dict[str, Any]:
+    """The settings in a config file, if any, and over them each option that is not None. Paths start at the file."""
+    values: dict[str, Any] = read_toml(kind, file).model_dump(exclude_unset=True) if file else {}
+    if file:
+        values |= {key: locate_recipe(values[key], file.parent) for key in ("recipe", "common") if values.get(key)}
+        values |= {"weights": file.parent / values["weights"].expanduser()} if values.get("weights") else {}
+    return values | {key: value for key, value in options.items() if value is not None}
+
+
+def load_settings(file: Path | None, **options: object) -> Settings:
+    return validate(Settings, given_settings(Settings, file, **options), "The options")

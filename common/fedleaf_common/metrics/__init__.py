@@ -1,0 +1,1 @@
+"""Figures of a classifier, and tests of whether two differ."""

@@ -1,0 +1,1 @@
+"""All that travels between the server and a lab."""

@@ -1,0 +1,334 @@
+"""Every message between the server and a lab. Nothing leaves a lab but a `Reply` defined here, or a `Failure` code.
+
+No field can hold a pixel, a file name, a class name, a head or a per-photo score, and no field's size depends on a
+lab's photos or classes. Every array in a reply is made of integers and is only ever used in a sum over labs.
+`docs/privacy.md` says what can be inferred from them.
+"""
+
+import hashlib
+import math
+from enum import IntEnum
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, InstanceOf
+
+from fedleaf_common.config.recipe import FusionRecipe
+from fedleaf_common.fusion.rules import Fusion
+from fedleaf_common.results import RoundSummary, Traffic, Tuning
+from fedleaf_common.secure_sum.terms import Offer, Terms
+from fedleaf_common.storage.files import Record
+from fedleaf_common.updates import MAX_LAB_WEIGHT, MAX_LABS
+
+Vector = Annotated[NDArray[Any], InstanceOf[np.ndarray]]
+Part = Literal["tail", "projection"]
+Printable = Annotated[str, Field(pattern=r"^\P{Cc}+$")]
+Plain = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]{1,128}$")]
+
+
+class Failure(IntEnum):
+    """Why a lab gave no usable answer. An error's text may hold paths, so only this code travels."""
+
+    INTERNAL = 100
+    DIVERGED = 101
+    PHOTOS = 102
+    STORAGE = 103
+    OTHER_BACKBONE = 104
+    MALFORMED = 105
+    SILENT = 106
+    POLICY = 108
+    MASKING = 109
+    REPEATED = 110
+    BUDGET = 111
+
+    @property
+    def explanation(self) -> str:
+        return {
+            Failure.INTERNAL: "it met an error",
+            Failure.DIVERGED: "its training diverged",
+            Failure.PHOTOS: "one of its photos changed or could not be read",
+            Failure.STORAGE: "it could not read or write its files",
+            Failure.OTHER_BACKBONE: "its pretrained backbones are not the ones this run pinned",
+            Failure.MALFORMED: "a message had the wrong names, shapes or types",
+            Failure.SILENT: "it did not answer in time",
+            Failure.POLICY: "the request went against its own policy",
+            Failure.MASKING: "it could not go on with the masked sum",
+            Failure.REPEATED: "it has already given this answer to another sum",
+            Failure.BUDGET: "its privacy budget is spent",
+        }[self]
+
+
+class LabError(Exception):
+    """Stops one lab's part in one exchange. The detail stays where it was raised."""
+
+    def __init__(self, failure: Failure, detail: str = "") -> None:
+        super().__init__(detail or failure.explanation)
+        self.failure = failure
+
+
+class Pin(Record):
+    """What labs must agree on before their changes to a backbone can be averaged."""
+
+    pretrained_sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+    tail_stages: int
+    size: int
+    shapes: dict[str, tuple[Annotated[int, Field(ge=1)], ...]]
+
+    @property
+    def length(self) -> int:
+        """The trained tensors travel end to end in one vector, in the order of `shapes`."""
+        return sum(math.prod(shape) for shape in self.shapes.values())
+
+    @property
+    def parts(self) -> dict[Part, slice]:
+        """Summed apart, because a lab under differential privacy trains the projection alone."""
+        cut = sum(math.prod(shape) for name, shape in self.shapes.items() if not name.startswith("projection."))
+        parts: dict[Part, slice] = {"tail": slice(0, cut), "projection": slice(cut, self.length)}
+        return {part: span for part, span in parts.items() if span.stop > span.start}
+
+
+class Payload(Record, arbitrary_types_allowed=True):
+    """The content of one message."""
+
+
+# From a lab to the server.
+
+
+class Reply(Payload):
+    """Anything that leaves a lab."""
+
+
+class Profile(Reply):
+    """A lab's coarse weight, its public pretrained backbones, and how it takes part.
+
+    reach: per backbone, how far a round may move a weight, which follows from the recipe.
+    members: what its final fusion fuses: backbones, or its own recipe as a whole.
+    parts: the parts of each backbone that it trains.
+    noise: the standard deviation of the noise on its validation counts.
+    """
+
+    weight: int = Field(ge=1, le=MAX_LAB_WEIGHT)
+    pins: dict[Plain, Pin] = Field(min_length=1, max_length=32)
+    reach: dict[Plain, Annotated[float, Field(gt=0, le=30)]]
+    members: tuple[Printable, ...] = Field((), max_length=32)
+    parts: tuple[Part, ...] = ("tail", "projection")
+    min_labs: int = Field(1, ge=1, le=MAX_LABS)
+    noise: float = Field(0, ge=0, le=1000)
+
+
+class Contribution(Reply):
+    """A lab's terms in a sum, masked in a deployment.
+
+    tail/<backbone>, projection/<backbone>: the clipped change to that part (int16; see `updates`).
+    energy/<either of those>: the squared length of that change (int64).
+    trained: the Bloom filter of the classes trained (int16; see `names.sketch`).
+    validation: for the weights received, the photos that the soft vote got right, and the photos scored (int64).
+    fall: the points by which that accuracy lies under the lab's best in this run (int64). Only in a simulation without
+        masks: a server decides which weights each lab has scored, so no sum could hide one lab's fall.
+    counts: validation counts pooled over classes, a row for each member or candidate (int64; see `fusion_choice`).
+    """
+
+    arrays: dict[str, Vector]
+
+
+class Receipt(Reply):
+    """Whether the lab has validation counts to give for tuning the fusion, of which members, and by which method."""
+
+    tunes: bool
+    members: tuple[Printable, ...] = Field(min_length=1, max_length=32)
+    fusion: FusionRecipe = FusionRecipe()
+
+
+class Done(Reply):
+    """An acknowledgement."""
+
+
+class Offered(Reply):
+    """`distrusted` names the peers whose keys this lab has not accepted."""
+
+    offer: Offer
+    distrusted: tuple[str, ...]
+
+
+class Shares(Reply):
+    """By peer: sealed packets in answer to Share, and bare shares in answer to Unmask."""
+
+    shares: dict[str, bytes]
+
+
+class Signature(Reply):
+    signature: bytes
+
+
+# From the server to a lab.
+
+
+class Request(Payload):
+    message_type: ClassVar[str]
+
+
+class Describe(Request):
+    """Answered with a Profile."""
+
+    message_type = "query.describe"
+
+
+class Question(Request):
+    """Answered with a Contribution. In a masked sum, `packets` holds the shares that peers sealed for this lab."""
+
+    packets: dict[str, bytes] = {}
+
+    @property
+    def label(self) -> str:
+        """A lab lets each label be unmasked once in a run."""
+        raise NotImplementedError
+
+    @property
+    def subject(self) -> str:
+        """The digest of what all labs are asked alike."""
+        alike = self.model_dump_json(exclude={"packets", "offsets"})
+        return hashlib.sha256(f"{self.message_type} {alike}".encode()).hexdigest()
+
+
+class Weights(Request):
+    """The shared backbones as they stood `after` a round, or at the start of the run if that is 0.
+
+    offsets: the distance from the pretrained weights (float16), for each backbone of this lab's that has moved.
+    digests: the SHA-256 of the offsets of every shared backbone that has moved.
+    naming: the shared backbones that most labs have as members. The Bloom filter of classes speaks for these.
+    """
+
+    after: int = Field(ge=0)
+    naming: tuple[str, ...] = ()
+    pins: dict[str, str]
+    digests: dict[str, str]
+    offsets: dict[str, Vector]
+
+    @property
+    def all_moved(self) -> bool:
+        """Until then no lab gives a score: one that could give none would leave its peers' exposed."""
+        return self.digests.keys() == self.pins.keys()
+
+
+class Train(Weights, Question):
+    """`limits` and `levels` set the integer scale of the changes."""
+
+    message_type = "train.round"
+
+    number: int = Field(ge=1)
+    limits: dict[str, Annotated[float, Field(gt=0)]]
+    levels: int = Field(ge=1)
+
+    @property
+    def label(self) -> str:
+        return f"round {self.number}"
+
+
+class Deliver(Weights):
+    """The final backbones, with the Bloom filter of classes trained into them. Answered with a Receipt.
+
+    `contributed` names the backbones that hold at least one round of this lab's work. It differs between labs, so no
+    reply may depend on it.
+    """
+
+    message_type = "evaluate.deliver"
+
+    trained: Vector
+    contributed: tuple[str, ...]
+
+    @property
+    def identity(self) -> str:
+        alike = self.model_dump_json(include={"after", "naming", "pins", "digests"}) + array_digest(self.trained)
+        return hashlib.sha256(alike.encode()).hexdigest()
+
+
+class AboutDelivered(Question):
+    """`delivered` is the `identity` of the delivery, which all labs must have had alike."""
+
+    delivered: str
+
+
+class Review(AboutDelivered):
+    """Asks for the validation count of the delivered backbones, which no further round will check."""
+
+    message_type = "query.review"
+
+    after: int = Field(ge=0)
+
+    @property
+    def label(self) -> str:
+        return f"review {self.after}"
+
+
+class ScoreMembers(AboutDelivered):
+    message_type = "query.members"
+
+    @property
+    def label(self) -> str:
+        return "members"
+
+
+class ScoreFusions(AboutDelivered):
+    message_type = "query.fusions"
+
+    number: int = Field(ge=1)
+    candidates: tuple[Fusion, ...] = Field(min_length=1)
+
+    @property
+    def label(self) -> str:
+        return f"fusions {self.number}"
+
+
+class Finish(Request):
+    """The fusion to export, and the run's story for the lab's report. Answered with Done: test figures stay."""
+
+    message_type = "evaluate.finish"
+
+    tuning: Tuning
+    rounds: tuple[RoundSummary, ...]
+    traffic: Traffic
+
+
+class Open(Request):
+    """Begins a masked sum (see `secure_sum`), among labs with these public keys. Answered with Offered."""
+
+    message_type = "query.open"
+
+    sum_id: str
+    keys: dict[Printable, str] = Field(max_length=MAX_LABS)
+
+
+class Share(Request):
+    """Answered with Shares."""
+
+    message_type = "query.share"
+
+    terms: Terms
+
+
+class Confirm(Request):
+    """Answered with a Signature."""
+
+    message_type = "query.confirm"
+
+    survivors: tuple[str, ...]
+
+
+class Unmask(Request):
+    """Answered with Shares."""
+
+    message_type = "query.unmask"
+
+    survivors: tuple[str, ...]
+    signatures: dict[str, bytes]
+
+
+def expect(array: NDArray[Any], dtype: type[np.generic], *shape: int) -> None:
+    """Check an array on arrival."""
+    if array.dtype != dtype or array.shape != shape:
+        raise LabError(Failure.MALFORMED)
+
+
+def array_digest(array: NDArray[Any]) -> str:
+    return hashlib.sha256(array.data).hexdigest()

@@ -1,0 +1,1 @@
+"""Stored files with versions and checksums, and tables as spreadsheets save them."""

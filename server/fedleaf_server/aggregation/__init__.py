@@ -1,0 +1,1 @@
+"""From the labs' updates to one: plain and masked sums, and FedAvg."""

@@ -1,0 +1,1 @@
+"""Which labs are there, and asking them over a Flower Grid."""

@@ -1,0 +1,1 @@
+"""The scripts behind docs/benchmarks.md. They need real photos, and are not in the wheel."""

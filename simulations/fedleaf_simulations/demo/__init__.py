@@ -1,0 +1,1 @@
+"""`fedleaf demo`, and the generated leaves that it trains on."""

@@ -1,0 +1,1 @@
+"""Where a simulation's labs run: in this process, or on Ray."""

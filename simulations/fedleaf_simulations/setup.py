@@ -1,0 +1,165 @@
+"""From a command's folders and settings to labs that are ready to answer. The same order always gives the same labs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import ClientAppCallable
+
+from fedleaf_client.app import client_app
+from fedleaf_client.build import masker_for, releases_for
+from fedleaf_client.data import split
+from fedleaf_client.data.dataset import Collection
+from fedleaf_client.data.snapshot import fingerprint
+from fedleaf_client.export.exporter import Exporter
+from fedleaf_client.lab import Lab
+from fedleaf_client.models.pretrained import checked_recipe
+from fedleaf_client.training.features import Stock, Workshop
+from fedleaf_client.training.trainer import Learner
+from fedleaf_common.config.recipe import Recipe
+from fedleaf_common.config.settings import Settings
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.progress import Progress
+from fedleaf_common.protocol import messages, wire
+from fedleaf_common.secure_sum.terms import MIN_LABS
+from fedleaf_simulations import baselines, sampling, sites
+from fedleaf_simulations.run_folder import Earlier, Manifest, RunFolder
+from fedleaf_simulations.runtime.in_process import PARTITION
+
+_RUN_ID = "simulation"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A run that is only there to be measured. It exports no model, and leaves its `cache` for the next."""
+
+    recipe: Recipe
+    resplit: sites.Resplit
+    cache: Path
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that was asked for. It is small, and is what a worker on another machine is sent."""
+
+    photos: Sequence[Path]
+    out: Path
+    settings: Settings
+    start_from: Path | None = None
+    generated: bool = False
+    trial: Trial | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`trained` holds the digests of all photos that the backbones will have seen. `learners` may end with the pool."""
+
+    order: Order
+    collections: list[Collection]
+    learners: list[Learner]
+    manifest: Manifest
+    trained: set[str]
+    earlier: Earlier | None
+    exporter: Exporter = field(default_factory=Exporter)
+
+    @property
+    def min_labs(self) -> int:
+        return _min_labs(len(self.collections), self.order.settings)
+
+    def asked(self, number: int) -> list[str]:
+        if self.manifest.plan.method == "pooled":
+            return [baselines.POOL]
+        return sampling.sampled([lab.name for lab in self.collections], self.manifest.plan, self.min_labs, number)
+
+    def lab(self, number: int, progress: Progress) -> Lab:
+        """As it stands in the run's folder, which must be claimed: a lab keeps its key and its budget there."""
+        order, learner = self.order, self.learners[number]
+        home = RunFolder(order.out).home(learner.collection.name)
+        exporter = None if order.trial or learner.collection.name == baselines.POOL else self.exporter
+        masks = order.settings.masking
+        masker = masker_for(learner, _RUN_ID, home=home, min_labs=self.min_labs, accept=dict) if masks else None
+        privacy = releases_for(learner, _RUN_ID, home=home, folder=home)
+        return Lab(learner, home, exporter, progress, order.generated, self.min_labs, masker, privacy)
+
+
+def stage(order: Order, progress: Progress, workers: int | None = None) -> Stage:
+    """Read the photos and load the backbones. It writes nothing in the run's folder. `workers` is set in Ray's."""
+    folder, settings, trial, start_from = RunFolder(order.out), order.settings, order.trial, order.start_from
+    folder.require_usable(order.photos)
+    if start_from and start_from.resolve() == order.out.resolve():
+        raise FedleafError("--from and --out name the same folder. Give the new season its own --out.")
+    earlier = RunFolder(start_from).as_earlier() if start_from else None
+    given = trial.recipe if trial else checked_recipe(settings.recipe) if settings.recipe else None
+    begun_with = folder.recipe_of_format_1()
+    given = begun_with if begun_with and (settings.recipe or "default").casefold() == "default" else given
+    read = {site.root: site for site in sites.read_sites(order.photos, settings, progress, folder.stored_classes())}
+    resplit = trial.resplit if trial else partial(split.split, earlier=earlier.sides if earlier else {})
+    labs = sites.make_labs(list(read.values()), settings, resplit)
+    recipe, designs = sites.designs_for(labs, settings, given, earlier)
+    sites.require_sharing(designs, _min_labs(len(labs), settings))
+    sites.require_turns([lab.name for lab in labs], settings, _min_labs(len(labs), settings))
+    labs, trained = split.separate(labs, earlier.trained if earlier else set())
+    source_digests = {root: fingerprint(site) for root, site in read.items()}
+    sources = {lab.name: source_digests[lab.root] for lab in labs}
+    labs = folder.as_stored(labs, read, sources)
+    for line in [] if trial else sites.overview(labs):
+        progress.note(line)
+    progress.note(f"Loading {', '.join(dict.fromkeys(n for design in designs.values() for n in design.backbones))}")
+    trains_here = workers or not settings.on_ray
+    machine = settings if trains_here else settings.model_copy(update={"device": "cpu"})
+    stock = Stock(machine, trial.cache if trial else folder.cache, progress, workers or 1)
+    trainers = [
+        (lab, baselines.whole(designs[lab.name]) if settings.method == "whole" else designs[lab.name]) for lab in labs
+    ]
+    learners = [Learner(lab, Workshop(design, stock)) for lab, design in trainers]
+    if settings.method == "pooled":
+        pool, design = baselines.pool(labs, list(designs.values()), settings.rounds)
+        learners.append(Learner(pool, Workshop(design, stock)))
+        learners[-1].workshop.plan = settings.plan.model_copy(update={"alone": False})
+    pins = {name: digest for learner in learners for name, digest in learner.workshop.digests.items()}
+    if earlier and not _continues(earlier, pins):
+        raise FedleafError(
+            f"The run in {start_from} used other backbones or weights. Leave out --recipe to use its own."
+        )
+    manifest = Manifest(
+        plan=settings.plan,
+        recipe=recipe,
+        own={lab: design.own for lab, design in designs.items() if design.own != recipe},
+        pins=pins,
+        labs={lab.name: fingerprint(lab) for lab in labs},
+        earlier=earlier.digest if earlier else None,
+        generated=order.generated,
+        grouped=True,
+        sources=sources,
+        masked=settings.masking,
+    )
+    return Stage(order, labs, learners, manifest, trained, earlier)
+
+
+def app_for(staged: Callable[[], Stage], lab: Callable[[int], Lab]) -> ClientApp:
+    """The ClientApp of a deployment, for whichever lab a node stands for, behind a mod that plays the dropouts."""
+
+    def drop_out(message: Message, context: Context, answer: ClientAppCallable) -> Message:
+        if message.metadata.message_type == messages.Train.message_type and staged().manifest.plan.dropouts:
+            run, number = staged(), wire.fields_of(message.content)["number"]
+            name = run.learners[int(context.node_config[PARTITION])].collection.name
+            if name in sampling.dropped(tuple(run.manifest.labs), run.manifest.plan, run.min_labs, number):
+                return Message(Error(messages.Failure.SILENT.value), reply_to=message)
+        return answer(message, context)
+
+    return client_app(lambda context: lab(int(context.node_config[PARTITION])), mods=[drop_out])
+
+
+def _continues(earlier: Earlier, pins: dict[str, str]) -> bool:
+    """A mixed federation may gain and lose recipes, but no backbone may change under its name."""
+    before = earlier.start.digests
+    kept = before.keys() & pins.keys()
+    return bool(kept) and all(before[name] == pins[name] for name in kept) and (bool(earlier.own) or before == pins)
+
+
+def _min_labs(labs: int, settings: Settings) -> int:
+    """The fewest labs that share a backbone."""
+    return min(MIN_LABS if settings.masking else 2, labs)
