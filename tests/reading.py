@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 
-from fedleaf_client.data.dataset import grouped, read_collection
+from fedleaf_client.data.dataset import grouped, read_dataset
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 
 
 def read(path, **options):
-    return grouped([read_collection(path, Progress(), **options)])[0]
+    return grouped([read_dataset(path, Progress(), **options)])[0]
 
 
 def counts(path):

@@ -20,7 +20,9 @@ from fedleaf_server.checkpoint import Checkpoint
 from fedleaf_server.federation import Job
 from fedleaf_simulations.runtime.in_process import InProcessGrid
 
-PIN = messages.Pin(pretrained_sha256="0" * 64, tail_stages=1, size=64, shapes={"w": (2,), "projection.w": (2,)})
+PIN = messages.BackboneSpec(
+    pretrained_sha256="0" * 64, tail_stages=1, size=64, shapes={"w": (2,), "projection.w": (2,)}
+)
 CHANGE = np.array([1e-3, 0, -1e-3, 0], np.float32)
 
 

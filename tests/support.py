@@ -6,8 +6,8 @@ import sys
 import numpy as np
 from PIL import Image
 
-from fedleaf_client.training.features import Stock, Workshop
-from fedleaf_common.config.ensemble_spec import Design
+from fedleaf_client.training.features import BackbonePool, FeatureExtractor
+from fedleaf_common.config.ensemble_spec import EnsembleSpec
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.progress import Progress
 from fedleaf_common.seeds import derive_seed
@@ -58,8 +58,8 @@ def small_recipe(path, *backbones):
     return str(path)
 
 
-def workshop(recipe, cache, **settings):
-    return Workshop(Design(recipe), Stock(Settings(**settings), cache, Progress()))
+def extractor(recipe, cache, **settings):
+    return FeatureExtractor(EnsembleSpec(recipe), BackbonePool(Settings(**settings), cache, Progress()))
 
 
 def run(labs, out, recipe, start_from=None, **settings):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from fedleaf_client.training.features import Workshop
+from fedleaf_client.training.features import FeatureExtractor
 from fedleaf_common import schedule, updates
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.protocol import messages
@@ -13,11 +13,11 @@ from fedleaf_common.protocol.messages import Failure, LabError, Part
 _MIN_LEVELS = 2
 
 
-def offsets_in(workshop: Workshop, request: messages.Weights) -> dict[str, Floats]:
+def offsets_in(extractor: FeatureExtractor, request: messages.Weights) -> dict[str, Floats]:
     """The lab's backbones that the run shares, checked against the digests that all labs were given."""
     offsets = {}
-    for name, backbone in workshop.backbones.items():
-        if request.pins.get(name) == workshop.digests[name]:
+    for name, backbone in extractor.backbones.items():
+        if request.pins.get(name) == extractor.digests[name]:
             sent = request.offsets.get(name)
             if request.digests.get(name) != (None if sent is None else messages.array_digest(sent)):
                 raise LabError(Failure.MALFORMED)
@@ -28,23 +28,28 @@ def offsets_in(workshop: Workshop, request: messages.Weights) -> dict[str, Float
     return offsets
 
 
-def require_fine_scale(workshop: Workshop, request: messages.Train, backbones: Iterable[str]) -> None:
+def require_fine_scale(extractor: FeatureExtractor, request: messages.Train, backbones: Iterable[str]) -> None:
     """Refuse a scale on which this lab's change would round to zero, and leave a peer's alone in the sum."""
-    pace = schedule.pace(request.number, workshop.plan.rounds)
+    lr_scale = schedule.lr_scale(request.number, extractor.plan.rounds)
     for name in backbones:
-        training = workshop.design.recipe_of(name).training
-        rate = min(workshop.backbones[name].member.learning_rate, training.projection_learning_rate)
-        if request.levels * pace * rate * training.min_steps / request.limits[name] < _MIN_LEVELS:
+        training = extractor.spec.recipe_of(name).training
+        rate = min(extractor.backbones[name].member.learning_rate, training.projection_learning_rate)
+        if request.levels * lr_scale * rate * training.min_steps / request.limits[name] < _MIN_LEVELS:
             raise LabError(Failure.POLICY, f"The server's scale for {name} is too coarse for this lab's recipe.")
 
 
 def encoded(
-    workshop: Workshop, changes: Mapping[str, Floats], request: messages.Train, *, weight: int, parts: Sequence[Part]
+    extractor: FeatureExtractor,
+    changes: Mapping[str, Floats],
+    request: messages.Train,
+    *,
+    weight: int,
+    parts: Sequence[Part],
 ) -> dict[str, Integers]:
     arrays: dict[str, Integers] = {}
     for name, change in changes.items():
         whole = updates.encode(change, limit=request.limits[name], levels=request.levels, weight=weight)
-        spans = workshop.backbones[name].pin.parts
+        spans = extractor.backbones[name].pin.parts
         for part in (part for part in parts if part in spans):
             arrays[f"{part}/{name}"] = piece = whole[spans[part]]
             arrays[f"energy/{part}/{name}"] = np.array([updates.energy(piece, weight)], np.int64)

@@ -8,11 +8,11 @@ from pydantic import model_validator
 
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan
-from fedleaf_common.fusion.selection import Trial
+from fedleaf_common.fusion.selection import ScoredFusion
 from fedleaf_common.metrics.ranking import Ranking
 from fedleaf_common.storage.files import Checksummed, Record, Stored
 
-Kind = Literal["federated", "alone"]
+TrainingMode = Literal["federated", "alone"]
 Reason = Literal["better", "too_close", "wanted_classes", "not_compared"]
 Source = Literal["own_photos", "other_labs", "untrained"]
 LabState = Literal["enrolled", "invited", "invite expired", "revoked"]
@@ -58,7 +58,7 @@ class Evaluation(Record):
     sure_accuracy: float | None = None
 
 
-class Safeguards(Record):
+class CalibrationInfo(Record):
     """A model's temperature, and the photos behind it and its strangeness. With none, all pictures are strange."""
 
     temperature: float
@@ -95,7 +95,7 @@ class TestResult(Record):
 class Choice(Record):
     """Which model was exported. The counts are validation photos, and those that only one model got right."""
 
-    exported: Kind
+    exported: TrainingMode
     reason: Reason
     validation_photos: int
     only_federated: int
@@ -138,7 +138,7 @@ class LabOutcome(Checksummed):
     notes: list[str]
     choice: Choice
     test: TestResult
-    curves: dict[Kind, dict[int, CurvePoint]]
+    curves: dict[TrainingMode, dict[int, CurvePoint]]
     trained_on_validation: bool
     onnx_max_difference: float
     near_misses: list[str] = []
@@ -147,7 +147,7 @@ class LabOutcome(Checksummed):
     own_fusion: str | None = None
     fusion: str | None = None
     privacy: Spend | None = None
-    safeguards: Safeguards | None = None
+    safeguards: CalibrationInfo | None = None
     photos_used: int | None = None
     background: Background | None = None
 
@@ -203,7 +203,7 @@ class RoundSummary(Record):
 class Tuning(Record):
     """The weights of each trial follow the order of `backbones`."""
 
-    trials: list[Trial]
+    trials: list[ScoredFusion]
     chosen: str
     exchanges: int
     candidates: int
@@ -211,7 +211,7 @@ class Tuning(Record):
     backbones: list[str] = []
 
 
-class Succession(Record):
+class ModelPromotion(Record):
     """Whether a run's model replaced the lab's current one: the validation photos that each got right."""
 
     replaced: bool
@@ -233,7 +233,7 @@ class Results(Stored):
     rounds: list[RoundSummary]
     fusion: Tuning
     masked: bool = False
-    succession: Succession | None = None
+    succession: ModelPromotion | None = None
 
     def rounds_missed(self, lab: str) -> int:
         return sum(lab in summary.left_out for summary in self.rounds)
@@ -275,7 +275,7 @@ class ServerResults(Stored):
     fusion: Tuning | None
 
 
-class Contestant(Record):
+class ComparisonRow(Record):
     """Test accuracy in each fold or seed, as a mean over labs. A fusion rule has no figures but those."""
 
     accuracies: list[float]
@@ -291,5 +291,5 @@ class Comparison(Stored):
 
     plan: Plan
     folds: int | None
-    rows: dict[str, Contestant]
+    rows: dict[str, ComparisonRow]
     ranking: Ranking | None

@@ -10,6 +10,6 @@ def held_out_rounds(rounds: int) -> int:
     return rounds - (rounds + 2) // 4
 
 
-def pace(number: int, rounds: int) -> float:
+def lr_scale(number: int, rounds: int) -> float:
     """The factor on every learning rate in round `number` (from 1): a cosine that stays high enough to finish on."""
     return _LAST_PACE + (1 - _LAST_PACE) * (1 + math.cos(math.pi * (number - 1) / rounds)) / 2

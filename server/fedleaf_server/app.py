@@ -29,12 +29,12 @@ def server_app(job: Job) -> ServerApp:
 
 
 def _run(federation: Federation) -> None:
-    history, attendance = federation.history, federation.attendance
+    history, presence = federation.history, federation.presence
     federation.begin()
     _train(federation)
     if history.tuning is None:
         while not history.reviewed:
-            attendance.gather(set(federation.members()))
+            presence.gather(set(federation.members()))
             _deliver(federation)
             _review(federation)
         history.tuning = fusion_tuning.tune(federation, _delivery(federation)[0].identity)
@@ -43,12 +43,12 @@ def _run(federation: Federation) -> None:
     silent = Failure.SILENT.explanation
     refused: dict[str, str] = {}
     for _ in range(_LAST_CALLS):
-        waiting = attendance.members().keys() - {*history.finished, *refused}
-        if not attendance.await_any(waiting):
+        waiting = presence.members().keys() - {*history.finished, *refused}
+        if not presence.await_any(waiting):
             break
         failures = _deliver(federation, without=refused) | _finish(federation, history.tuning, without=refused)
         refused |= {lab: why for lab, why in failures.items() if why != silent}
-    history.unfinished = {lab: refused.get(lab, silent) for lab in attendance.members() if lab not in history.finished}
+    history.unfinished = {lab: refused.get(lab, silent) for lab in presence.members() if lab not in history.finished}
     history.ended = True
     federation.save()
 
@@ -76,7 +76,7 @@ def _deliver(federation: Federation, without: Collection[str] = ()) -> dict[str,
     history, left_out = federation.history, federation.enrol()
     (alike, offsets), requests = _delivery(federation), {}
     kept = [summary.summed for summary in history.rounds if summary.fate == "kept"]
-    for lab in sorted(offsets.keys() & federation.attendance.present().keys() - {*history.receipts, *without}):
+    for lab in sorted(offsets.keys() & federation.presence.present().keys() - {*history.receipts, *without}):
         contributed = tuple(n for n in history.limits if any(lab in s.get(f"projection/{n}", ()) for s in kept))
         requests[lab] = alike.model_copy(update={"offsets": offsets[lab], "contributed": contributed})
     left_out |= explained(federation.exchange.ask(requests, Receipt, history.receipts.__setitem__))
@@ -100,7 +100,7 @@ def _review(federation: Federation) -> None:
 
 
 def _finish(federation: Federation, tuned: Tuning, without: Collection[str]) -> dict[str, str]:
-    history, present = federation.history, federation.attendance.present()
+    history, present = federation.history, federation.presence.present()
     requests = {
         lab: messages.Finish(tuning=tuned, rounds=history.rounds, traffic=history.traffic[lab])
         for lab in federation.members()

@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.classes import names
-from fedleaf_common.protocol.messages import Part, Pin, Profile, Receipt
+from fedleaf_common.protocol.messages import BackboneSpec, Part, Profile, Receipt
 from fedleaf_common.results import RoundSummary, Traffic, Tuning
 from fedleaf_common.storage import files
 
@@ -30,7 +30,7 @@ class History(files.Stored, frozen=False):
     """
 
     format: int = 2
-    pins: dict[str, Pin] = {}
+    pins: dict[str, BackboneSpec] = {}
     limits: dict[str, float] = {}
     naming: list[str] = []
     labs: dict[str, Enrolled] = {}
@@ -113,7 +113,7 @@ class Checkpoint:
         """The start of a new run from these backbones."""
         return Checkpoint(History(pins=self.history.pins), self.current)
 
-    def pin(self, name: str, pin: Pin) -> None:
+    def pin(self, name: str, pin: BackboneSpec) -> None:
         """Add a backbone at its pretrained weights. It knows none of the classes that the others were trained on."""
         self.history.pins[name] = pin
         self.current = Backbones(self.current.offsets | {name: np.zeros(pin.length, np.float32)})

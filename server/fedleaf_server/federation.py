@@ -14,12 +14,12 @@ from fedleaf_common.config.settings import Plan
 from fedleaf_common.progress import Progress
 from fedleaf_common.protocol import messages
 from fedleaf_common.protocol.messages import Profile
-from fedleaf_server.aggregation.masked import MaskedSummer
-from fedleaf_server.aggregation.median import MedianSummer
-from fedleaf_server.aggregation.plain import PlainSummer, Summer
+from fedleaf_server.aggregation.masked import MaskedAggregator
+from fedleaf_server.aggregation.median import MedianAggregator
+from fedleaf_server.aggregation.plain import Aggregator, PlainAggregator
 from fedleaf_server.checkpoint import Checkpoint, Enrolled
 from fedleaf_server.labs.exchange import Exchange, explained
-from fedleaf_server.labs.presence import Attendance
+from fedleaf_server.labs.presence import Presence
 
 SUMS_FOLDER = "sums"
 
@@ -33,7 +33,7 @@ class Job:
 
     folder: Path
     plan: Plan
-    attendance: Attendance
+    presence: Presence
     masked: bool
     progress: Progress
     sample: Callable[[int], Collection[str]] | None = None
@@ -42,28 +42,28 @@ class Job:
 
 class Federation:
     def __init__(self, job: Job, grid: Grid) -> None:
-        self.job, self.plan, self.attendance, self.progress = job, job.plan, job.attendance, job.progress
+        self.job, self.plan, self.presence, self.progress = job, job.plan, job.presence, job.progress
         self.state = Checkpoint.load(job.folder)
         self.history = self.state.history
-        self.exchange = Exchange(grid, job.attendance, self.history.traffic)
-        self.summer: Summer = PlainSummer(self.exchange)
+        self.exchange = Exchange(grid, job.presence, self.history.traffic)
+        self.aggregator: Aggregator = PlainAggregator(self.exchange)
         if job.plan.method == "median":
-            self.summer = MedianSummer(self.exchange, lambda lab: self.history.labs[lab].profile.weight)
+            self.aggregator = MedianAggregator(self.exchange, lambda lab: self.history.labs[lab].profile.weight)
         if job.masked:
-            self.summer = MaskedSummer(self.exchange, job.attendance, job.folder / SUMS_FOLDER)
+            self.aggregator = MaskedAggregator(self.exchange, job.presence, job.folder / SUMS_FOLDER)
 
     def save(self) -> None:
         self.state.save(self.job.folder)
 
     def members(self) -> list[str]:
         """The enrolled labs that are not revoked, present or not."""
-        keys = self.attendance.members()
+        keys = self.presence.members()
         return [lab for lab, enrolled in sorted(self.history.labs.items()) if keys.get(lab) == enrolled.key]
 
     def enrol(self, *, afresh: bool = False) -> dict[str, str]:
         """Learn the profile of each lab that is new, or has a new key. Returns the reason for each that gave none."""
-        keys, known = self.attendance.members(), [] if afresh else self.members()
-        waiting = [lab for lab in self.attendance.present() if lab in keys and lab not in known]
+        keys, known = self.presence.members(), [] if afresh else self.members()
+        waiting = [lab for lab in self.presence.present() if lab in keys and lab not in known]
         profiles: dict[str, Profile] = {}
 
         def accept(lab: str, profile: Profile) -> None:
@@ -88,22 +88,22 @@ class Federation:
         tried: Mapping[str, int] = {}
         failures = 0
         while not self.history.limits:
-            present, expected = self.attendance.present(), self.attendance.expected
+            present, expected = self.presence.present(), self.presence.expected
             if len(present) < expected:
-                self.attendance.wait(f"{len(present)} of {expected} labs are here. `server status` names the others.")
+                self.presence.wait(f"{len(present)} of {expected} labs are here. `server status` names the others.")
                 continue
             failures, tried = failures + 1 if present == tried else 1, present
             self.name(self.enrol(afresh=True), "the start")
             profiles = [enrolled.profile for enrolled in self.history.labs.values()]
             floor = max((profile.min_labs for profile in profiles), default=1)
             if len(profiles) < expected:
-                self.attendance.wait("Too few labs described themselves.", failures=failures)
+                self.presence.wait("Too few labs described themselves.", failures=failures)
             elif len(profiles) < floor:
                 problem = f"A sum needs {floor} labs. Invite another, or let both join with --allow-two-labs."
-                self.attendance.wait(problem, failures=failures)
+                self.presence.wait(problem, failures=failures)
             elif not self._share(profiles, floor):
                 problem = f"No backbone is held by {floor} labs alike. Let them join without a recipe of their own."
-                self.attendance.wait(problem, failures=failures)
+                self.presence.wait(problem, failures=failures)
         self.save()
 
     def weights(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:

@@ -12,7 +12,7 @@ from fedleaf_common.protocol import messages
 from fedleaf_common.protocol.messages import Question, Receipt
 from fedleaf_common.results import Tuning
 from fedleaf_server import rounds
-from fedleaf_server.aggregation.plain import Layout, LostError, Query, TooFewError, Total
+from fedleaf_server.aggregation.plain import Aggregate, Layout, LostError, Query, TooFewError
 from fedleaf_server.federation import Federation
 
 _COUNT_ATTEMPTS = 3
@@ -20,7 +20,7 @@ _COUNT_ATTEMPTS = 3
 
 def sum_counts(
     federation: Federation, question: Question, labs: Collection[str], layout: Layout, left_out: dict[str, str]
-) -> Total | None:
+) -> Aggregate | None:
     """A sum of counts over the labs that give them. The run goes on without it, so absent labs get little time."""
     groups = {name: group for name, group in rounds.health_groups(federation).items() if name in layout}
     for _ in range(_COUNT_ATTEMPTS):
@@ -28,9 +28,9 @@ def sum_counts(
         if not asked:
             break
         query = Query(question.label, asked, layout, layout.keys(), groups)
-        federation.attendance.gather(set(asked))
+        federation.presence.gather(set(asked))
         try:
-            total = federation.summer.sum(query)
+            total = federation.aggregator.sum(query)
             left_out |= total.left_out
             return total
         except LostError as error:

@@ -13,21 +13,21 @@ from fedleaf_common.protocol.messages import Failure
 from fedleaf_common.results import RoundSummary
 from fedleaf_server import collapse
 from fedleaf_server.aggregation import fedavg
-from fedleaf_server.aggregation.plain import Layout, LostError, Query, TooFewError, Total
+from fedleaf_server.aggregation.plain import Aggregate, Layout, LostError, Query, TooFewError
 from fedleaf_server.checkpoint import Backbones
 from fedleaf_server.federation import Federation
 
 
 def run_round(federation: Federation, number: int, advance: Callable[[], None]) -> None:
     """Ask until enough labs answer, then store the round. Labs that failed are not asked again if the rest suffice."""
-    history, attendance, label = federation.history, federation.attendance, f"round {number}"
+    history, presence, label = federation.history, federation.presence, f"round {number}"
     failed: dict[str, str] = {}
     for failures in itertools.count(1):
-        unenrolled = {} if federation.summer.begun(label) else _await_quorum(federation, label)
+        unenrolled = {} if federation.aggregator.begun(label) else _await_quorum(federation, label)
         query, request = _query(federation, number, failed, advance)
         try:
             with federation.exchange.one_round():
-                total = federation.summer.sum(query)
+                total = federation.aggregator.sum(query)
             summary = _settle(federation, request, total, unenrolled | failed | total.left_out)
             break
         except LostError as error:
@@ -38,17 +38,17 @@ def run_round(federation: Federation, number: int, advance: Callable[[], None]) 
             break
         except TooFewError as error:
             failed |= error.left_out
-            rest = query.questions.keys() & attendance.present().keys() - failed.keys()
-            if not error.left_out or len(rest) < attendance.quorum:
+            rest = query.questions.keys() & presence.present().keys() - failed.keys()
+            if not error.left_out or len(rest) < presence.quorum:
                 federation.name(unenrolled | failed, label)
                 hint = " If labs need longer, raise --deadline." * (Failure.SILENT.explanation in failed.values())
                 hint = hint if failed else " A sum needs three labs, unless all join with --allow-two-labs."
-                attendance.wait(f"Too few labs completed {label}.{hint}", failures=failures)
+                presence.wait(f"Too few labs completed {label}.{hint}", failures=failures)
                 failed = {}
     federation.name(summary.left_out, label)
     history.rounds.append(summary)
     federation.save()
-    federation.summer.forget(label)
+    federation.aggregator.forget(label)
     federation.job.on_round(number, federation.state.current.offsets)
 
 
@@ -67,7 +67,7 @@ def health_groups(federation: Federation) -> dict[str, list[str]]:
     return {"fall": [lab for lab, enrolled in federation.history.labs.items() if not enrolled.profile.noise]}
 
 
-def collapsed(federation: Federation, total: Total) -> bool:
+def collapsed(federation: Federation, total: Aggregate) -> bool:
     """Judge the current weights by their summed score. Remember them if good, and take them back if they collapsed."""
     state, history = federation.state, federation.history
     if history.after == history.good_after:
@@ -87,7 +87,7 @@ def collapsed(federation: Federation, total: Total) -> bool:
     return True
 
 
-def _health(federation: Federation, total: Total) -> collapse.Health:
+def _health(federation: Federation, total: Aggregate) -> collapse.Health:
     """Judge the weights by the same labs' earlier counts, or else by any labs'.
 
     The counts of sampled labs differ with the labs, however good the weights. So they are judged by each lab's own
@@ -106,30 +106,30 @@ def _health(federation: Federation, total: Total) -> collapse.Health:
 
 
 def _await_quorum(federation: Federation, label: str) -> dict[str, str]:
-    attendance, history = federation.attendance, federation.history
+    presence, history = federation.presence, federation.history
     while True:
-        unenrolled, present = federation.enrol(), attendance.present()
+        unenrolled, present = federation.enrol(), presence.present()
         sharing = [lab for lab in federation.members() if history.shared_by(lab)]
         here = [lab for lab in sharing if lab in present]
-        needed = attendance.quorum
+        needed = presence.quorum
         if len(here) >= needed:
             return unenrolled
         absent = [lab for lab in sharing if lab not in present]
         remedy = f"Absent: {', '.join(absent)}." if absent else "Invite another lab."
-        attendance.wait(f"{label.capitalize()} needs {needed} labs, and has {len(here)}. {remedy}")
+        presence.wait(f"{label.capitalize()} needs {needed} labs, and has {len(here)}. {remedy}")
 
 
 def _query(
     federation: Federation, number: int, without: Collection[str], advance: Callable[[], None]
 ) -> tuple[Query, messages.Train]:
-    history, pace = federation.history, schedule.pace(number, federation.plan.rounds)
+    history, lr_scale = federation.history, schedule.lr_scale(number, federation.plan.rounds)
     alike, offsets = federation.weights()
     sampled = federation.job.sample(number) if federation.job.sample else history.labs
     request = messages.Train(
         **alike,
         offsets={},
         number=number,
-        limits={name: reach * pace for name, reach in history.limits.items()},
+        limits={name: reach * lr_scale for name, reach in history.limits.items()},
         levels=updates.levels_for(sum(history.labs[lab].profile.weight for lab in sampled if lab in history.labs)),
     )
     layout: Layout = {**health_layout(federation), "trained": (np.int16, (names.SKETCH_SLOTS,))}
@@ -146,10 +146,12 @@ def _query(
     variants = {tuple(own): request.model_copy(update={"offsets": own}) for own in offsets.values()}
     questions = {lab: variants[tuple(offsets[lab])] for lab in labs}
     needs = [f"projection/{name}" for name in history.limits]
-    return Query(request.label, questions, layout, needs, groups, federation.attendance.quorum, advance), request
+    return Query(request.label, questions, layout, needs, groups, federation.presence.quorum, advance), request
 
 
-def _settle(federation: Federation, request: messages.Train, total: Total, left_out: dict[str, str]) -> RoundSummary:
+def _settle(
+    federation: Federation, request: messages.Train, total: Aggregate, left_out: dict[str, str]
+) -> RoundSummary:
     history = federation.history
     sums = {name: parts for name in history.limits if (parts := _parts(federation, total, name))}
     summary = RoundSummary(
@@ -183,7 +185,7 @@ def _settle(federation: Federation, request: messages.Train, total: Total, left_
     return summary.model_copy(update={"fate": "kept", "server_steps": steps})
 
 
-def _parts(federation: Federation, total: Total, backbone: str) -> dict[messages.Part, fedavg.Summed]:
+def _parts(federation: Federation, total: Aggregate, backbone: str) -> dict[messages.Part, fedavg.Summed]:
     return {
         part: fedavg.Summed(
             change=total.arrays[array],
@@ -195,6 +197,6 @@ def _parts(federation: Federation, total: Total, backbone: str) -> dict[messages
     }
 
 
-def score_of(total: Total) -> collapse.Score:
+def score_of(total: Aggregate) -> collapse.Score:
     right, scored = total.arrays["validation"].tolist() if total.counted else (0, 0)
     return right, scored

@@ -23,7 +23,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from benchmarks.poor_link import LOOPBACK, Relay, poor_link
-from fedleaf_client.deployment.admission import Patience
+from fedleaf_client.deployment.admission import Backoff
 from fedleaf_client.deployment.agent import Agent
 from fedleaf_client.deployment.connection import Connection
 from fedleaf_client.deployment.sent_log import SentLog
@@ -34,11 +34,11 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.flower_internals.link_grid import LinkGrid
 from fedleaf_common.progress import Progress
 from fedleaf_common.protocol import messages, wire
-from fedleaf_common.protocol.enrolment import Briefing, Standing
+from fedleaf_common.protocol.enrolment import LabStatus, RunConfig
 from fedleaf_server.deployment import gateway
 from fedleaf_server.deployment.folder import ServerFolder
 from fedleaf_server.deployment.superlink import Running, superlink
-from fedleaf_server.labs.presence import Rules
+from fedleaf_server.labs.presence import QuorumPolicy
 
 ROUND_BYTES = 2_800_000
 _DELAY_S = 0.1
@@ -72,7 +72,7 @@ class Server:
 
     folder: ServerFolder
     running: Running
-    briefing: Briefing
+    briefing: RunConfig
 
     def enrol(self, lab: str, port: int) -> Connection:
         """`port` is the one that the lab dials."""
@@ -90,7 +90,7 @@ class Server:
         assert node_id is not None
         return node_id
 
-    def ask(self, node_id: int, content: RecordDict, timeout: float = Rules().deadline) -> RecordDict | None:
+    def ask(self, node_id: int, content: RecordDict, timeout: float = QuorumPolicy().deadline) -> RecordDict | None:
         grid = LinkGrid(self.running.link, self.running.depot)
         replies = list(grid.send_and_receive([Message(content, node_id, messages.Train.message_type)], timeout=timeout))
         return replies[0].content if replies else None
@@ -99,10 +99,10 @@ class Server:
 @contextmanager
 def bare_server(path: Path) -> Iterator[Server]:
     folder, stop = ServerFolder(path), threading.Event()
-    briefing = Briefing(run_id="0" * 32, rounds=1, seed=0, recipe=load_recipe("default"), continued=False)
+    briefing = RunConfig(run_id="0" * 32, rounds=1, seed=0, recipe=load_recipe("default"), continued=False)
 
-    def standing(lab: str) -> Standing:
-        return Standing(lab=lab, briefing=briefing, begun=False, finished=False)
+    def standing(lab: str) -> LabStatus:
+        return LabStatus(lab=lab, briefing=briefing, begun=False, finished=False)
 
     with socket.create_server((LOOPBACK, 0)) as listener:
         folder.create(LOOPBACK, listener.getsockname()[1])
@@ -135,7 +135,7 @@ def lab_at_work(
     def train(message: Message, context: Context) -> Message:
         return Message(answer(message.content), reply_to=message)
 
-    patience, log = Patience(connection, transcript, None), SentLog(server.folder.path)
+    patience, log = Backoff(connection, transcript, None), SentLog(server.folder.path)
     agent = Agent(connection, patience, server.briefing, app, log, transcript, concluded=lambda: False)
 
     def run() -> None:

@@ -16,11 +16,11 @@ import typer
 from PIL import Image
 
 from fedleaf_client.imaging.segmentation import BACKGROUND, LESION, segment
-from fedleaf_common.config.preprocessing import METHODS, Method
+from fedleaf_common.config.preprocessing import SEGMENTERS, Segmenter
 from fedleaf_common.metrics.classification import overlap
 
 
-def measure(folder: Path, method: Method, *, tuning_half: bool) -> dict[str, float]:
+def measure(folder: Path, method: Segmenter, *, tuning_half: bool) -> dict[str, float]:
     """Mean IoU and Dice per photo. Lesions are scored on the photos that have some, and speed at a side of 256.
 
     `measured` is the share of photos that get an affected share. Its errors count only where lesions are marked.
@@ -49,7 +49,7 @@ def measure(folder: Path, method: Method, *, tuning_half: bool) -> dict[str, flo
 
 
 def main(masks: Path, tuning_half: bool = False) -> None:
-    for method in METHODS:
+    for method in SEGMENTERS:
         sets = sorted(path.parent for path in masks.glob("*/images"))
         print(json.dumps({"method": method} | {s.name: measure(s, method, tuning_half=tuning_half) for s in sets}))
 

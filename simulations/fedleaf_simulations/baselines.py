@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedleaf_client.data.dataset import Collection
+from fedleaf_client.data.dataset import Dataset
 from fedleaf_client.training.batches import round_size
-from fedleaf_common.config.ensemble_spec import Design
+from fedleaf_common.config.ensemble_spec import EnsembleSpec
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
@@ -33,7 +33,7 @@ def settled(settings: Settings) -> Settings:
     return settings.model_copy(update={"alone": settings.alone or method == "alone"})
 
 
-def whole(design: Design) -> Design:
+def whole(spec: EnsembleSpec) -> EnsembleSpec:
     def uncut(recipe: Recipe) -> Recipe:
         members = (
             m.model_copy(
@@ -43,12 +43,12 @@ def whole(design: Design) -> Design:
         )
         return recipe.model_copy(update={"members": tuple(members)})
 
-    return Design(uncut(design.own), design.common and uncut(design.common))
+    return EnsembleSpec(uncut(spec.own), spec.common and uncut(spec.common))
 
 
-def pool(labs: Sequence[Collection], designs: Sequence[Design], rounds: int) -> tuple[Collection, Design]:
+def pool(labs: Sequence[Dataset], specs: Sequence[EnsembleSpec], rounds: int) -> tuple[Dataset, EnsembleSpec]:
     """One lab with all the labs' classes and photos, and as many steps a round as they take together."""
-    if len(set(designs)) > 1 or designs[0].common:
+    if len(set(specs)) > 1 or specs[0].common:
         raise FedleafError("--method pooled needs one recipe for all labs. Give --recipe.")
     classes = dict(sorted({leaf_class.key: leaf_class for lab in labs for leaf_class in lab.classes}.items()))
     labels = {key: label for label, key in enumerate(classes)}
@@ -63,7 +63,7 @@ def pool(labs: Sequence[Collection], designs: Sequence[Design], rounds: int) -> 
     together = replace(
         labs[0], name=POOL, classes=tuple(classes.values()), photos=tuple(photos), trains_on_validation=on_validation
     )
-    recipe = designs[0].own
+    recipe = specs[0].own
     total = sum(round_size(len(lab.on("train")), recipe.training, rounds)[0] for lab in labs)
     steps = {"min_steps": total, "max_steps": total}
-    return together, Design(recipe.model_copy(update={"training": recipe.training.model_copy(update=steps)}))
+    return together, EnsembleSpec(recipe.model_copy(update={"training": recipe.training.model_copy(update=steps)}))

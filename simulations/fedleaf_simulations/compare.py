@@ -11,15 +11,15 @@ from statistics import fmean, stdev
 import numpy as np
 
 from fedleaf_client.data import snapshot, split
-from fedleaf_client.data.dataset import read_collection
-from fedleaf_common.config.experiment import Method
+from fedleaf_client.data.dataset import read_dataset
+from fedleaf_common.config.experiment import Baseline
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan, Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.metrics import ranking
 from fedleaf_common.progress import Progress
 from fedleaf_common.reports.page import render_comparison
-from fedleaf_common.results import Comparison, Contestant, Evaluation, Kind, Results
+from fedleaf_common.results import Comparison, ComparisonRow, Evaluation, Results, TrainingMode
 from fedleaf_common.storage import files
 from fedleaf_simulations import baselines
 from fedleaf_simulations.run_folder import RunFolder
@@ -54,7 +54,7 @@ def compare(
     settings: Settings,
     progress: Progress,
     *,
-    methods: Sequence[Method] = (),
+    methods: Sequence[Baseline] = (),
     folds: int | None,
     seeds: int,
     fusions: bool,
@@ -71,7 +71,7 @@ def compare(
     RunFolder(out).require_apart(photos)
     if files.occupied(out, terms_file):
         raise FedleafError(f"{out} already holds something that is no comparison. Give another --out.")
-    labs = {lab.name: snapshot.fingerprint(lab) for lab in (read_collection(site, progress) for site in photos)}
+    labs = {lab.name: snapshot.fingerprint(lab) for lab in (read_dataset(site, progress) for site in photos)}
     terms = _Terms(plan=settings.plan, common=settings.common, folds=folds, labs=labs)
     with files.exclusive(out):
         if terms_file.exists() and any(out.glob("runs/*.json")) and files.load(_Terms, terms_file) != terms:
@@ -101,7 +101,7 @@ def _measure(
     index: int,
     folds: int | None,
 ) -> _Measured:
-    def place(method: Method) -> Path:
+    def place(method: Baseline) -> Path:
         return out / "runs" / f"{recipe.digest[:16]}-{method}-{index + 1}.json"
 
     folder = (path := place(settings.method)).with_suffix("")
@@ -122,7 +122,7 @@ def _measure(
     return files.load(_Measured, path)
 
 
-def _figures(results: Results, kind: Kind, seconds: float | None) -> _Measured:
+def _figures(results: Results, kind: TrainingMode, seconds: float | None) -> _Measured:
     tests: dict[str, Evaluation] = {n: test for n, lab in results.labs.items() if (test := getattr(lab.test, kind))}
     if results.unfinished or not tests:
         cause = "a lab did not finish" if results.unfinished else "no lab has test photos"
@@ -155,8 +155,8 @@ def _summarise(measured: Mapping[str, list[_Measured]], plan: Plan, folds: int |
     return Comparison(plan=plan, folds=folds, rows=rows, ranking=ranking.rank(list(rows), scores) if tested else None)
 
 
-def _contestant(accuracies: list[float], **figures: object) -> Contestant:
+def _contestant(accuracies: list[float], **figures: object) -> ComparisonRow:
     deviation = stdev(accuracies) if len(accuracies) > 1 else None
-    return Contestant.model_validate(
+    return ComparisonRow.model_validate(
         {"accuracies": accuracies, "accuracy": fmean(accuracies), "deviation": deviation} | figures
     )

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedleaf_client.data import split
-from fedleaf_client.data.dataset import Collection, Photo
+from fedleaf_client.data.dataset import Dataset, Photo
 from fedleaf_client.data.labels.lab_file import UNSPECIFIED
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.classes.names import class_key, normalise
@@ -19,12 +19,12 @@ from fedleaf_common.seeds import derive_seed
 _Group = list[Photo]
 
 
-def of_crops(sites: Sequence[Collection], crops: Sequence[str]) -> list[Collection]:
+def of_crops(sites: Sequence[Dataset], crops: Sequence[str]) -> list[Dataset]:
     """Keep only these crops. A site that names no crop is taken to be named after it, and the other way round."""
     wanted, sites, kept = (
         {normalise(crop): crop for crop in crops},
         [_with_crop(site) for site in sites],
-        list[Collection](),
+        list[Dataset](),
     )
     found = {normalise(leaf_class.crop): leaf_class.crop for site in sites for leaf_class in site.classes}
     if missing := [crop for key, crop in wanted.items() if key not in found]:
@@ -41,7 +41,7 @@ def of_crops(sites: Sequence[Collection], crops: Sequence[str]) -> list[Collecti
     return kept
 
 
-def drawn(site: Collection, experiment: Experiment) -> Collection:
+def drawn(site: Dataset, experiment: Experiment) -> Dataset:
     """As many photos of each class as are asked for, in a seeded order. The next ones make up a missing test side."""
     train = experiment.train_per_class and experiment.train_per_class * experiment.labs_per_site
     test, photos = experiment.test_per_class, list[Photo]()
@@ -62,7 +62,7 @@ def drawn(site: Collection, experiment: Experiment) -> Collection:
     return replace(site, photos=tuple(photos), given=site.given | {"test"} if draws_test else site.given)
 
 
-def deal(site: Collection, experiment: Experiment) -> list[Collection]:
+def deal(site: Dataset, experiment: Experiment) -> list[Dataset]:
     """The labs of a site whose photos are drawn and split. They all keep its test photos."""
     labs, photos = experiment.labs_per_site, [photo for photo in site.photos if photo.side != "test"]
     if labs == 1:
@@ -171,7 +171,7 @@ def _by_content(photos: Sequence[Photo]) -> tuple[Photo, ...]:
     return tuple(sorted(photos, key=lambda photo: (photo.digest, photo.label)))
 
 
-def _with_crop(site: Collection) -> Collection:
+def _with_crop(site: Dataset) -> Dataset:
     classes = (
         replace(c, crop=site.name, key=class_key(site.name, c.name, lab=site.name)) if c.crop == UNSPECIFIED else c
         for c in site.classes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedleaf_client.data import snapshot
-from fedleaf_client.data.dataset import Collection
+from fedleaf_client.data.dataset import Dataset
 from fedleaf_client.data.labels.file_index import Side
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan
@@ -86,8 +86,8 @@ class RunFolder:
         return snapshot.stored_classes(map(self.home, stored.labs)) if stored and not stored.sources else set()
 
     def as_stored(
-        self, labs: Sequence[Collection], sites: Mapping[Path, Collection], sources: Mapping[str, str]
-    ) -> list[Collection]:
+        self, labs: Sequence[Dataset], sites: Mapping[Path, Dataset], sources: Mapping[str, str]
+    ) -> list[Dataset]:
         """The labs with the split that this folder's run began with. Those of another run are left for `claim`."""
         stored = self._begun()
         if not stored or stored.labs.keys() != sources.keys() or stored.sources not in ({}, sources):
@@ -97,7 +97,7 @@ class RunFolder:
 
     @contextmanager
     def claim(
-        self, manifest: Manifest, labs: Sequence[Collection], trained: Set[str], start: Checkpoint
+        self, manifest: Manifest, labs: Sequence[Dataset], trained: Set[str], start: Checkpoint
     ) -> Iterator[None]:
         """Hold the folder for this run: set it up if it is new, and refuse it if it belongs to another."""
         with files.exclusive(self.path):
@@ -127,7 +127,7 @@ class RunFolder:
     def _begun(self) -> Manifest | None:
         return files.load(Manifest, self._manifest) if (self.server / checkpoint.FILE_NAME).exists() else None
 
-    def _same_photos(self, stored: Manifest, wanted: Manifest, lab: Collection) -> bool:
+    def _same_photos(self, stored: Manifest, wanted: Manifest, lab: Dataset) -> bool:
         if stored.sources:
             return stored.sources[lab.name] == wanted.sources[lab.name]
         if stored.labs[lab.name] == wanted.labs[lab.name]:
@@ -135,7 +135,7 @@ class RunFolder:
         # The digest of a dealt lab covers the order of dealing, which its list of photos does not keep.
         return stored.plan.labs_per_site > 1 and snapshot.is_listed(self.home(lab.name), lab)
 
-    def _require_same(self, stored: Manifest, wanted: Manifest, labs: Sequence[Collection]) -> None:
+    def _require_same(self, stored: Manifest, wanted: Manifest, labs: Sequence[Dataset]) -> None:
         differences = [f"{key} = {was}" for key, was in stored.plan if was != getattr(wanted.plan, key)]
         if stored.labs.keys() != wanted.labs.keys():
             differences.append(f"the labs {', '.join(stored.labs)}")

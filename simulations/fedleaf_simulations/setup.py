@@ -10,15 +10,15 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
 from fedleaf_client.app import client_app
-from fedleaf_client.build import masker_for, releases_for
+from fedleaf_client.build import dp_trainer_for, masker_for
 from fedleaf_client.data import split
-from fedleaf_client.data.dataset import Collection
+from fedleaf_client.data.dataset import Dataset
 from fedleaf_client.data.snapshot import fingerprint
 from fedleaf_client.export.exporter import Exporter
 from fedleaf_client.lab import Lab
 from fedleaf_client.models.pretrained import checked_recipe
-from fedleaf_client.training.features import Stock, Workshop
-from fedleaf_client.training.trainer import Learner
+from fedleaf_client.training.features import BackbonePool, FeatureExtractor
+from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
@@ -42,7 +42,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Order:
+class SimulationRequest:
     """All that was asked for. It is small, and is what a worker on another machine is sent."""
 
     photos: Sequence[Path]
@@ -54,12 +54,12 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Stage:
-    """`trained` holds the digests of all photos that the backbones will have seen. `learners` may end with the pool."""
+class Simulation:
+    """`trained` holds the digests of all photos that the backbones will have seen. `trainers` may end with the pool."""
 
-    order: Order
-    collections: list[Collection]
-    learners: list[Learner]
+    order: SimulationRequest
+    datasets: list[Dataset]
+    trainers: list[LocalTrainer]
     manifest: Manifest
     trained: set[str]
     earlier: Earlier | None
@@ -67,25 +67,25 @@ class Stage:
 
     @property
     def min_labs(self) -> int:
-        return _min_labs(len(self.collections), self.order.settings)
+        return _min_labs(len(self.datasets), self.order.settings)
 
     def asked(self, number: int) -> list[str]:
         if self.manifest.plan.method == "pooled":
             return [baselines.POOL]
-        return sampling.sampled([lab.name for lab in self.collections], self.manifest.plan, self.min_labs, number)
+        return sampling.sampled([lab.name for lab in self.datasets], self.manifest.plan, self.min_labs, number)
 
     def lab(self, number: int, progress: Progress) -> Lab:
         """As it stands in the run's folder, which must be claimed: a lab keeps its key and its budget there."""
-        order, learner = self.order, self.learners[number]
-        home = RunFolder(order.out).home(learner.collection.name)
-        exporter = None if order.trial or learner.collection.name == baselines.POOL else self.exporter
+        order, trainer = self.order, self.trainers[number]
+        home = RunFolder(order.out).home(trainer.dataset.name)
+        exporter = None if order.trial or trainer.dataset.name == baselines.POOL else self.exporter
         masks = order.settings.masking
-        masker = masker_for(learner, _RUN_ID, home=home, min_labs=self.min_labs, accept=dict) if masks else None
-        privacy = releases_for(learner, _RUN_ID, home=home, folder=home)
-        return Lab(learner, home, exporter, progress, order.generated, self.min_labs, masker, privacy)
+        masker = masker_for(trainer, _RUN_ID, home=home, min_labs=self.min_labs, accept=dict) if masks else None
+        privacy = dp_trainer_for(trainer, _RUN_ID, home=home, folder=home)
+        return Lab(trainer, home, exporter, progress, order.generated, self.min_labs, masker, privacy)
 
 
-def stage(order: Order, progress: Progress, workers: int | None = None) -> Stage:
+def stage(order: SimulationRequest, progress: Progress, workers: int | None = None) -> Simulation:
     """Read the photos and load the backbones. It writes nothing in the run's folder. `workers` is set in Ray's."""
     folder, settings, trial, start_from = RunFolder(order.out), order.settings, order.trial, order.start_from
     folder.require_usable(order.photos)
@@ -98,8 +98,8 @@ def stage(order: Order, progress: Progress, workers: int | None = None) -> Stage
     read = {site.root: site for site in sites.read_sites(order.photos, settings, progress, folder.stored_classes())}
     resplit = trial.resplit if trial else partial(split.split, earlier=earlier.sides if earlier else {})
     labs = sites.make_labs(list(read.values()), settings, resplit)
-    recipe, designs = sites.designs_for(labs, settings, given, earlier)
-    sites.require_sharing(designs, _min_labs(len(labs), settings))
+    recipe, specs = sites.specs_for(labs, settings, given, earlier)
+    sites.require_sharing(specs, _min_labs(len(labs), settings))
     sites.require_turns([lab.name for lab in labs], settings, _min_labs(len(labs), settings))
     labs, trained = split.separate(labs, earlier.trained if earlier else set())
     source_digests = {root: fingerprint(site) for root, site in read.items()}
@@ -107,19 +107,19 @@ def stage(order: Order, progress: Progress, workers: int | None = None) -> Stage
     labs = folder.as_stored(labs, read, sources)
     for line in [] if trial else sites.overview(labs):
         progress.note(line)
-    progress.note(f"Loading {', '.join(dict.fromkeys(n for design in designs.values() for n in design.backbones))}")
+    progress.note(f"Loading {', '.join(dict.fromkeys(n for spec in specs.values() for n in spec.backbones))}")
     trains_here = workers or not settings.on_ray
     machine = settings if trains_here else settings.model_copy(update={"device": "cpu"})
-    stock = Stock(machine, trial.cache if trial else folder.cache, progress, workers or 1)
-    trainers = [
-        (lab, baselines.whole(designs[lab.name]) if settings.method == "whole" else designs[lab.name]) for lab in labs
+    backbone_pool = BackbonePool(machine, trial.cache if trial else folder.cache, progress, workers or 1)
+    trained_specs = [
+        (lab, baselines.whole(specs[lab.name]) if settings.method == "whole" else specs[lab.name]) for lab in labs
     ]
-    learners = [Learner(lab, Workshop(design, stock)) for lab, design in trainers]
+    trainers = [LocalTrainer(lab, FeatureExtractor(spec, backbone_pool)) for lab, spec in trained_specs]
     if settings.method == "pooled":
-        pool, design = baselines.pool(labs, list(designs.values()), settings.rounds)
-        learners.append(Learner(pool, Workshop(design, stock)))
-        learners[-1].workshop.plan = settings.plan.model_copy(update={"alone": False})
-    pins = {name: digest for learner in learners for name, digest in learner.workshop.digests.items()}
+        pool, spec = baselines.pool(labs, list(specs.values()), settings.rounds)
+        trainers.append(LocalTrainer(pool, FeatureExtractor(spec, backbone_pool)))
+        trainers[-1].extractor.plan = settings.plan.model_copy(update={"alone": False})
+    pins = {name: digest for trainer in trainers for name, digest in trainer.extractor.digests.items()}
     if earlier and not _continues(earlier, pins):
         raise FedleafError(
             f"The run in {start_from} used other backbones or weights. Leave out --recipe to use its own."
@@ -127,7 +127,7 @@ def stage(order: Order, progress: Progress, workers: int | None = None) -> Stage
     manifest = Manifest(
         plan=settings.plan,
         recipe=recipe,
-        own={lab: design.own for lab, design in designs.items() if design.own != recipe},
+        own={lab: spec.own for lab, spec in specs.items() if spec.own != recipe},
         pins=pins,
         labs={lab.name: fingerprint(lab) for lab in labs},
         earlier=earlier.digest if earlier else None,
@@ -136,16 +136,16 @@ def stage(order: Order, progress: Progress, workers: int | None = None) -> Stage
         sources=sources,
         masked=settings.masking,
     )
-    return Stage(order, labs, learners, manifest, trained, earlier)
+    return Simulation(order, labs, trainers, manifest, trained, earlier)
 
 
-def app_for(staged: Callable[[], Stage], lab: Callable[[int], Lab]) -> ClientApp:
+def app_for(staged: Callable[[], Simulation], lab: Callable[[int], Lab]) -> ClientApp:
     """The ClientApp of a deployment, for whichever lab a node stands for, behind a mod that plays the dropouts."""
 
     def drop_out(message: Message, context: Context, answer: ClientAppCallable) -> Message:
         if message.metadata.message_type == messages.Train.message_type and staged().manifest.plan.dropouts:
             run, number = staged(), wire.fields_of(message.content)["number"]
-            name = run.learners[int(context.node_config[PARTITION])].collection.name
+            name = run.trainers[int(context.node_config[PARTITION])].dataset.name
             if name in sampling.dropped(tuple(run.manifest.labs), run.manifest.plan, run.min_labs, number):
                 return Message(Error(messages.Failure.SILENT.value), reply_to=message)
         return answer(message, context)

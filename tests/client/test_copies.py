@@ -4,7 +4,7 @@ import pytest
 from PIL import Image, ImageEnhance
 
 from fedleaf_client.data import split
-from fedleaf_client.data.dataset import grouped, read_collection
+from fedleaf_client.data.dataset import grouped, read_dataset
 from fedleaf_common.config.settings import Plan, Settings
 from fedleaf_common.progress import Progress
 from fedleaf_simulations import sites
@@ -25,7 +25,7 @@ def textured(*seed):
 
 
 def read(root):
-    return grouped([read_collection(root, Progress())])[0]
+    return grouped([read_dataset(root, Progress())])[0]
 
 
 def members(photos, key):

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image, ImageCms, ImageFile, ImageOps
 
 from fedleaf_client.data import scanning
-from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.data.dataset import read_dataset
 from fedleaf_client.data.decoding import memory
 from fedleaf_client.data.decoding.decode import FULL_SIZE, UnreadablePhotoError, decode, from_image
 from fedleaf_common.progress import Progress
@@ -257,7 +257,7 @@ def test_without_the_extra_heic_photos_are_counted(tmp_path):
     fill(tmp_path, {"a": 1, "b": 1})
     for name in ("a/1.HEIC", "b/really heic.jpg"):
         PICTURE.save(tmp_path / name, "HEIF")
-    assert len(read_collection(tmp_path, Progress()).photos) == 4
+    assert len(read_dataset(tmp_path, Progress()).photos) == 4
     program = "import sys, runpy; sys.modules['pillow_heif'] = None; runpy.run_module('fedleaf')"
     out = subprocess.check_output([sys.executable, "-c", program, "inspect", "."], cwd=tmp_path, text=True)
     assert "HEIC photos are skipped (2)" in out
@@ -266,15 +266,15 @@ def test_without_the_extra_heic_photos_are_counted(tmp_path):
 
 def test_a_second_reading_opens_only_the_files_that_changed(tmp_path, monkeypatch):
     (fill(tmp_path, {"a": 3, "b": 3}) / "a" / "broken.jpg").write_text("no picture")
-    before, opened = read_collection(tmp_path, Progress()), []
+    before, opened = read_dataset(tmp_path, Progress()), []
     monkeypatch.setattr(scanning, "decode", lambda path, size, **how: opened.append(path.name) or decode(path, size))
-    assert read_collection(tmp_path, Progress()) == before
+    assert read_dataset(tmp_path, Progress()) == before
     assert opened == []
     changed = tmp_path / "a" / "1.png"
     dated = changed.stat()
     os.utime(put(changed, noise("other")), ns=(dated.st_atime_ns, dated.st_mtime_ns))
     put(tmp_path / "b" / "new.png")
-    after = read_collection(tmp_path, Progress())
+    after = read_dataset(tmp_path, Progress())
     assert sorted(opened) == ["1.png", "new.png"]
     assert len(set(after.photos) - set(before.photos)) == 2
 
@@ -282,12 +282,12 @@ def test_a_second_reading_opens_only_the_files_that_changed(tmp_path, monkeypatc
 def test_a_damaged_or_unwritable_cache_changes_nothing(tmp_path, monkeypatch):
     lab = fill(tmp_path / "lab", {"a": 2, "b": 2})
     monkeypatch.setenv("FEDLEAF_CACHE", str(tmp_path / "cache"))
-    before = read_collection(lab, Progress())
+    before = read_dataset(lab, Progress())
     (stored,) = (tmp_path / "cache").rglob("*.npy")
     stored.write_bytes(stored.read_bytes()[:3000])
-    assert read_collection(lab, Progress()) == before
+    assert read_dataset(lab, Progress()) == before
     monkeypatch.setenv("FEDLEAF_CACHE", str(stored))
-    assert read_collection(lab, Progress()) == before
+    assert read_dataset(lab, Progress()) == before
 
 
 def test_a_jpeg_with_several_pictures_gives_its_first(tmp_path):

@@ -5,39 +5,39 @@ import torch
 from scipy.special import softmax
 
 import support
-from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.data.dataset import read_dataset
 from fedleaf_client.diagnosis.metadata import Metadata, ModelClass
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble.members import Ensemble
 from fedleaf_client.export import exporter as export
 from fedleaf_client.export.graph import Members, graph_of
-from fedleaf_client.export.ood_detector import Acquaintance
-from fedleaf_client.export.outputs import Answer
+from fedleaf_client.export.ood_detector import OodDetector
+from fedleaf_client.export.outputs import OutputModule
 from fedleaf_client.models.pooling import Pool, with_cells
-from fedleaf_client.training.state import Track
-from fedleaf_client.training.trainer import Learner
+from fedleaf_client.training.state import TrainingState
+from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.fusion.calibration import calibrated
 from fedleaf_common.fusion.rules import Fusion, fuse, soft_vote
 from fedleaf_common.progress import Progress
-from fedleaf_common.results import Safeguards
+from fedleaf_common.results import CalibrationInfo
 from support import CLASSES, MOBILENET, RESNET, make_lab, small_recipe
 
 
 @pytest.fixture(scope="module")
 def exporting(tmp_path_factory):
     root = tmp_path_factory.mktemp("export")
-    lab = read_collection(make_lab(root / "lab", CLASSES[:3], train=3, test=2), Progress())
-    workshop = support.workshop(load_recipe(small_recipe(root / "r.toml", MOBILENET, RESNET)), root / "cache")
-    learner, exporter = Learner(lab, workshop), export.Exporter()
-    offsets, _ = learner.train({n: np.zeros(b.pin.length, np.float32) for n, b in workshop.backbones.items()}, 1, {})
-    ensemble = Ensemble(learner, Track(learner, root / "track"), root / "heads")
-    ensemble.track.offsets = offsets
+    lab = read_dataset(make_lab(root / "lab", CLASSES[:3], train=3, test=2), Progress())
+    extractor = support.extractor(load_recipe(small_recipe(root / "r.toml", MOBILENET, RESNET)), root / "cache")
+    trainer, exporter = LocalTrainer(lab, extractor), export.Exporter()
+    offsets, _ = trainer.train({n: np.zeros(b.pin.length, np.float32) for n, b in extractor.backbones.items()}, 1, {})
+    ensemble = Ensemble(trainer, TrainingState(trainer, root / "track"), root / "heads")
+    ensemble.state.offsets = offsets
 
     def write(path, fusion, temperature=0.7):
         graph = graph_of(ensemble, fusion)
-        acquaintance = Acquaintance(ensemble, graph)
+        detector = OodDetector(ensemble, graph)
         metadata = Metadata(
             classes=[ModelClass(label=c.label, folders=c.folders, source="own_photos") for c in lab.classes],
             untrained=[],
@@ -46,13 +46,13 @@ def exporting(tmp_path_factory):
             backbones=list(offsets),
             fusion=fusion,
             generated=True,
-            safeguards=Safeguards(temperature=temperature, calibration_photos=0, familiar_photos=acquaintance.photos),
+            safeguards=CalibrationInfo(temperature=temperature, calibration_photos=0, familiar_photos=detector.photos),
         )
-        answer = Answer(graph.members, temperature, acquaintance.known, acquaintance.limits)
+        answer = OutputModule(graph.members, temperature, detector.known, detector.limits)
         exporter.export(path, ensemble, graph, answer, metadata)
-        return acquaintance
+        return detector
 
-    return write, lab.on("test"), softmax(learner.logits(offsets, {}, lab.on("test"), exact=True), axis=-1)
+    return write, lab.on("test"), softmax(trainer.logits(offsets, {}, lab.on("test"), exact=True), axis=-1)
 
 
 @pytest.mark.parametrize(
@@ -62,12 +62,12 @@ def exporting(tmp_path_factory):
 def test_each_rule_exports_to_what_the_lab_scored(exporting, tmp_path, rule, weights):
     write, photos, members = exporting
     fusion = Fusion(rule=rule, weights=weights, means=(0.9, 0.7), deviations=(0.05, 0.08))
-    acquaintance = write(tmp_path / "model.onnx", fusion)
+    detector = write(tmp_path / "model.onnx", fusion)
     onnx.checker.check_model(tmp_path / "model.onnx")
     model = Model(tmp_path / "model.onnx")
     readings, answers = [model.read(photo.path) for photo in photos], fuse(fusion, members).argmax(-1)
     np.testing.assert_allclose([r.probabilities for r in readings], calibrated(fusion, members, 0.7), atol=1e-4)
-    np.testing.assert_allclose([r.strangeness for r in readings], acquaintance.strangeness(photos, answers), rtol=1e-3)
+    np.testing.assert_allclose([r.strangeness for r in readings], detector.strangeness(photos, answers), rtol=1e-3)
 
 
 def test_a_model_that_disagrees_with_pytorch_is_not_kept(exporting, tmp_path, monkeypatch):
@@ -82,7 +82,7 @@ def test_a_model_that_disagrees_with_pytorch_is_not_kept(exporting, tmp_path, mo
 def test_the_hottest_cell_is_where_the_evidence_is(side):
     maps = torch.zeros(2, 2, side, side)
     maps[0, 0, 0, -1] = maps[1, 1, side // 2, 0] = side**2
-    pool, answer = Pool(), Answer(Members([torch.nn.Softmax(-1)], soft_vote(1)), 1, None, np.ones(2, np.float32))
+    pool, answer = Pool(), OutputModule(Members([torch.nn.Softmax(-1)], soft_vote(1)), 1, None, np.ones(2, np.float32))
     with with_cells(pool):
         probabilities, strangeness, heat = answer([pool(maps).view(2, -1, 2)])
     assert [divmod(int(own.argmax()), 7) for own in heat] == [(0, 6), (3, 0)]

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import support
-from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.data.dataset import read_dataset
 from fedleaf_client.training import device
-from fedleaf_client.training.trainer import Learner
+from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -28,18 +28,20 @@ def test_a_gpu_that_cannot_run_a_kernel_is_passed_over_unless_it_is_asked_for(mo
 
 def test_a_gpu_short_of_memory_gives_up_its_cache_and_then_its_work(recipe, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(device.Hardware, "cache_bytes", lambda _: 10**9)
-    workshop = support.workshop(load_recipe(recipe), tmp_path / "cache", device="cpu")
-    learner = Learner(read_collection(make_lab(tmp_path / "lab", CLASSES[:2], train=2, test=1), Progress()), workshop)
-    start = {MOBILENET: np.zeros(workshop.backbones[MOBILENET].pin.length, np.float32)}
-    expected = learner.train(start, 1, {})[0][MOBILENET]
-    workshop._stock.hardware = device.Hardware(torch.device("cuda"), torch.float32)
+    extractor = support.extractor(load_recipe(recipe), tmp_path / "cache", device="cpu")
+    trainer = LocalTrainer(
+        read_dataset(make_lab(tmp_path / "lab", CLASSES[:2], train=2, test=1), Progress()), extractor
+    )
+    start = {MOBILENET: np.zeros(extractor.backbones[MOBILENET].pin.length, np.float32)}
+    expected = trainer.train(start, 1, {})[0][MOBILENET]
+    extractor._backbone_pool.hardware = device.Hardware(torch.device("cuda"), torch.float32)
 
     def train():
-        if workshop.hardware.device.type == "cuda":
+        if extractor.hardware.device.type == "cuda":
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return learner.train(start, 1, {})[0][MOBILENET]
+        return trainer.train(start, 1, {})[0][MOBILENET]
 
-    assert np.array_equal(workshop.within_memory(train), expected)
+    assert np.array_equal(extractor.within_memory(train), expected)
     cache_note, cpu_note = capsys.readouterr().err.splitlines()
     assert "on disk only" in cache_note
     assert "Going on with the cpu" in cpu_note
@@ -47,15 +49,15 @@ def test_a_gpu_short_of_memory_gives_up_its_cache_and_then_its_work(recipe, tmp_
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_run_ends_with_its_models_when_the_gpu_fills_up_in_a_round(recipe, tmp_path, monkeypatch, capsys):
-    train = Learner.train
+    train = LocalTrainer.train
 
-    def crowded(learner, offsets, number, *rest, **options):
+    def crowded(trainer, offsets, number, *rest, **options):
         if number == 2:
             torch.cuda.empty_cache()
             torch.cuda.set_per_process_memory_fraction(0.0)
-        return train(learner, offsets, number, *rest, **options)
+        return train(trainer, offsets, number, *rest, **options)
 
-    monkeypatch.setattr(Learner, "train", crowded)
+    monkeypatch.setattr(LocalTrainer, "train", crowded)
     labs = [make_lab(tmp_path / name, CLASSES[:3]) for name in ("north", "south")]
     try:
         results = support.run(labs, tmp_path / "run", recipe, rounds=3, device="cuda")

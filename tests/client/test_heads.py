@@ -6,9 +6,9 @@ import timm
 import torch
 from PIL import Image
 
-from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.data.dataset import read_dataset
 from fedleaf_client.imaging import oversampling
-from fedleaf_client.imaging.views import PLAIN, Viewer
+from fedleaf_client.imaging.views import PLAIN, ViewTransform
 from fedleaf_client.models import families
 from fedleaf_client.models.ecnn import Ecnn
 from fedleaf_client.training import head_fitting, issae
@@ -92,18 +92,18 @@ def test_tiles_and_then_blends_fill_the_small_class(tmp_path):
     root = make_lab(tmp_path / "lab", CLASSES[:2], train=12, test=1)
     for number, path in enumerate(sorted((root / "train" / CLASSES[1]).iterdir())):
         Image.open(path).resize((100, 80)).save(path) if number < 2 else path.unlink()
-    photos = read_collection(root, Progress()).on("train")
+    photos = read_dataset(root, Progress()).on("train")
     extra = oversampling.extra_samples(photos, Balance(tiles=True, smote=True), 64, seed=0)
     assert [type(sample) for sample in extra] == [oversampling.Tile] * 4 + [oversampling.Blend] * 6
     assert {tile.box[:2] for tile in extra[:4]} == {(0, 0), (64, 0)}, "the lower tiles are mostly padding"
     assert extra[0].whole != extra[1].whole
     assert len({sample.label for sample in extra}) == 1
-    viewer = Viewer(Preparation(size=64), Augmentation(), 0, ())
-    assert not viewer.pixels(max(extra[:4], key=lambda tile: tile.box), PLAIN)[:, 36:].any()
+    transform = ViewTransform(Preparation(size=64), Augmentation(), 0, ())
+    assert not transform.pixels(max(extra[:4], key=lambda tile: tile.box), PLAIN)[:, 36:].any()
     for blend in extra[4:]:
-        first, second = (viewer.pixels(end, PLAIN).astype(float) for end in blend.ends)
+        first, second = (transform.pixels(end, PLAIN).astype(float) for end in blend.ends)
         assert blend.ends[0] != blend.ends[1] and 0 < blend.share <= 0.5
-        np.testing.assert_allclose(viewer.pixels(blend, PLAIN), first + blend.share * (second - first), atol=0.51)
+        np.testing.assert_allclose(transform.pixels(blend, PLAIN), first + blend.share * (second - first), atol=0.51)
 
 
 @pytest.mark.parametrize(("name", "stage"), [("cassava", "balance.smote"), ("plantifydr", "tune")])

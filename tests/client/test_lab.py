@@ -9,13 +9,13 @@ from flwr.app import Message
 
 import support
 from fedleaf_client.app import client_app
-from fedleaf_client.build import masker_for, releases_for
+from fedleaf_client.build import dp_trainer_for, masker_for
 from fedleaf_client.data import split
-from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.data.dataset import read_dataset
 from fedleaf_client.finalisation import OUTCOME_FILE
 from fedleaf_client.lab import Lab
 from fedleaf_client.privacy.masking import MAX_CANDIDATES
-from fedleaf_client.training.trainer import Learner
+from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common import identity, updates
 from fedleaf_common.classes import names
 from fedleaf_common.config.recipe import Recipe
@@ -43,34 +43,34 @@ COUNTS = {
 
 
 @pytest.fixture(scope="module")
-def learner(tmp_path_factory):
+def trainer(tmp_path_factory):
     """All the labs have these few photos, and one step to a round."""
     root = tmp_path_factory.mktemp("lab")
-    photos = split.split(read_collection(make_lab(root / "lab", CLASSES[:2], train=10, test=1), Progress()))
+    photos = split.split(read_dataset(make_lab(root / "lab", CLASSES[:2], train=10, test=1), Progress()))
     recipe = Recipe(members=[{"backbone": MOBILENET, "size": 64}], training={"min_steps": 1, "max_steps": 1})
-    workshop = support.workshop(recipe, root / "cache", rounds=ROUNDS, alone=False, bfloat16=False)
-    return Learner(photos, workshop)
+    extractor = support.extractor(recipe, root / "cache", rounds=ROUNDS, alone=False, bfloat16=False)
+    return LocalTrainer(photos, extractor)
 
 
 class Server:
     """Sends whatever a test asks. A lab's refusal is raised as a LabError."""
 
-    def __init__(self, learner, folder):
-        self.learner, self.folder, self.labs = learner, folder, {}
-        self.pins = dict(learner.workshop.digests)
-        self.offset = np.full(learner.workshop.backbones[MOBILENET].pin.length, 1e-4, updates.OFFSET)
+    def __init__(self, trainer, folder):
+        self.trainer, self.folder, self.labs = trainer, folder, {}
+        self.pins = dict(trainer.extractor.digests)
+        self.offset = np.full(trainer.extractor.backbones[MOBILENET].pin.length, 1e-4, updates.OFFSET)
         self.grid = InProcessGrid(client_app(lambda context: self.labs[LABS[context.node_id - 11]]), range(11, 14))
         self.restart()
 
     def restart(self, run="run", min_labs=3, epsilon=None):
         """Start each lab afresh from its home. Only lab a gets `epsilon`."""
         for name in LABS:
-            learner = Learner(replace(self.learner.collection, name=name), self.learner.workshop)
-            home, workshop = self.folder / name, learner.workshop
-            with patch.object(workshop, "plan", workshop.plan.model_copy(update={"epsilon": epsilon})):
-                privacy = releases_for(learner, run, home=home, folder=home / run) if name == "a" else None
-            masker = masker_for(learner, run, home=home, min_labs=min_labs, accept=dict)
-            self.labs[name] = Lab(learner, home / run, None, Progress(), masker=masker, privacy=privacy)
+            trainer = LocalTrainer(replace(self.trainer.dataset, name=name), self.trainer.extractor)
+            home, extractor = self.folder / name, trainer.extractor
+            with patch.object(extractor, "plan", extractor.plan.model_copy(update={"epsilon": epsilon})):
+                privacy = dp_trainer_for(trainer, run, home=home, folder=home / run) if name == "a" else None
+            masker = masker_for(trainer, run, home=home, min_labs=min_labs, accept=dict)
+            self.labs[name] = Lab(trainer, home / run, None, Progress(), masker=masker, privacy=privacy)
 
     def ask(self, lab, request, kind):
         (reply,) = self.grid.send_and_receive([Message(wire.pack(request), 11 + LABS.index(lab), request.message_type)])
@@ -123,8 +123,8 @@ class Server:
 
 
 @pytest.fixture
-def server(learner, tmp_path):
-    return Server(learner, tmp_path)
+def server(trainer, tmp_path):
+    return Server(trainer, tmp_path)
 
 
 def refusal(step, *arguments, **options):
@@ -140,8 +140,8 @@ def as_bytes(contribution):
 def test_an_honest_round_is_summed(server):
     total = server.total(server.train())
     assert total[PROJECTION].any()
-    assert total["validation"][1] == 3 * len(server.learner.validation) > 0
-    assert all(names.in_sketch(leaf_class.key, total["trained"]) for leaf_class in server.learner.collection.classes)
+    assert total["validation"][1] == 3 * len(server.trainer.validation) > 0
+    assert all(names.in_sketch(leaf_class.key, total["trained"]) for leaf_class in server.trainer.dataset.classes)
 
 
 @pytest.mark.parametrize(
@@ -286,12 +286,12 @@ def test_fusion_candidates_are_capped(server):
     assert refusal(server.contribute, question) == Failure.POLICY
 
 
-def test_no_reply_tells_whether_a_filter_holds_a_labs_classes(learner, tmp_path):
+def test_no_reply_tells_whether_a_filter_holds_a_labs_classes(trainer, tmp_path):
     """Told that it completed no round, a lab keeps the backbones only if others trained all its classes."""
-    keys = [leaf_class.key for leaf_class in learner.collection.classes]
+    keys = [leaf_class.key for leaf_class in trainer.dataset.classes]
     replies, local = [], []
     for tested in (keys, keys[1:]):
-        server = Server(learner, tmp_path / str(len(tested)))
+        server = Server(trainer, tmp_path / str(len(tested)))
         delivered, receipt = server.deliver(trained=names.sketch(tested), contributed=[])
         review = server.total(messages.Review(after=ROUNDS, delivered=delivered))
         members = server.total(messages.ScoreMembers(delivered=delivered))["counts"]

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from fedleaf_client.data import split
-from fedleaf_client.data.dataset import PhotoChangedError, grouped, read_collection
+from fedleaf_client.data.dataset import PhotoChangedError, grouped, read_dataset
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -15,7 +15,7 @@ from support import fill
 
 
 def read(root):
-    return split.split(grouped([read_collection(root, Progress())])[0])
+    return split.split(grouped([read_dataset(root, Progress())])[0])
 
 
 def sides(root):
@@ -69,7 +69,7 @@ def test_test_photos_validate_where_an_earlier_release_trained_on_the_validation
 
 @pytest.mark.parametrize("labs_per_site", [1, 3])
 def test_all_seasons_together_take_at_most_a_third_of_the_test_photos_to_validate_on(tmp_path, labs_per_site):
-    (site,) = grouped([read_collection(fill(tmp_path, {"a": 40, "b": 40}), Progress())])
+    (site,) = grouped([read_dataset(fill(tmp_path, {"a": 40, "b": 40}), Progress())])
     trained = {photo.digest for photo in split.split(site).photos if photo.side != "test"}
     unseen, sides = len(site.photos) - len(trained), {}
     for _ in range(4):

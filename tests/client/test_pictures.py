@@ -10,7 +10,7 @@ from PIL import Image
 
 from fedleaf_client.imaging import clustering, filters, gloar, preparation
 from fedleaf_client.imaging.segmentation import LEAF, segment
-from fedleaf_common.config.preprocessing import METHODS, Clustering, LeafCrop, Preparation, Segment
+from fedleaf_common.config.preprocessing import SEGMENTERS, Clustering, LeafCrop, Preparation, Segment
 from fedleaf_common.metrics.classification import overlap
 from fedleaf_simulations.demo.generated_leaves import draw_leaf
 from support import SHAPE, SYMPTOMS
@@ -82,7 +82,7 @@ def test_the_elbow_and_fuzzy_c_means_find_four_blobs():
     assert clustering.fidelity_cost(np.ones((9, 2)), Clustering()) == 0.5
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", SEGMENTERS)
 def test_each_method_finds_a_painted_leaf_and_its_spot(method):
     pixels, labels = painted()
     found = segment(pixels, method)

@@ -284,8 +284,8 @@ def test_a_column_that_only_looks_like_the_class_is_asked_about(tmp_path, header
     ],
 )
 def test_exports_win_over_folders_of_visits(tmp_path, name, header, row):
-    _, filing = read_layout(survey(tmp_path, header, row, name, places=("may", "june")))
-    assert {(photo.spelling, photo.side) for photo in filing.photos} == {(name, "train") for name in THREE}
+    _, file_index = read_layout(survey(tmp_path, header, row, name, places=("may", "june")))
+    assert {(photo.spelling, photo.side) for photo in file_index.photos} == {(name, "train") for name in THREE}
 
 
 def test_a_table_of_renamed_photos_does_not_give_way_to_folders_of_visits(tmp_path):

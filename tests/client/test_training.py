@@ -8,13 +8,13 @@ import timm
 import torch
 
 import support
-from fedleaf_client.data.dataset import Photo, read_collection
+from fedleaf_client.data.dataset import Photo, read_dataset
 from fedleaf_client.ensemble import model_choice
 from fedleaf_client.models import families, fast_layers, partial_layers, pooling, pretrained
 from fedleaf_client.models.backbone import Backbone
 from fedleaf_client.training.batches import round_batches
 from fedleaf_client.training.device import Hardware, pick_hardware
-from fedleaf_client.training.trainer import Learner
+from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.config.recipe import MemberRecipe, Recipe, Training, load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -75,14 +75,14 @@ def test_a_run_shows_every_training_photo(count, rounds):
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     root = make_lab(tmp_path_factory.mktemp("training") / "lab", CLASSES[:3], train=3, test=1)
-    return read_collection(root, Progress())
+    return read_dataset(root, Progress())
 
 
 def one_round(lab, cache, cache_gb=1, **training):
-    workshop = support.workshop(Recipe(members=MEMBERS, training=Training(**training)), cache, cache_gb=cache_gb)
-    learner = Learner(lab, workshop)
-    workshop.prepare(workshop.uncached(learner.views_needed()), lambda: None)
-    return learner.train({MOBILENET: np.zeros(workshop.backbones[MOBILENET].pin.length, np.float32)}, 1, {})[0][
+    extractor = support.extractor(Recipe(members=MEMBERS, training=Training(**training)), cache, cache_gb=cache_gb)
+    trainer = LocalTrainer(lab, extractor)
+    extractor.prepare(extractor.uncached(trainer.views_needed()), lambda: None)
+    return trainer.train({MOBILENET: np.zeros(extractor.backbones[MOBILENET].pin.length, np.float32)}, 1, {})[0][
         MOBILENET
     ]
 
@@ -122,13 +122,13 @@ def test_a_full_or_damaged_cache_changes_no_result(lab, tmp_path):
 def test_a_folder_of_weights_stands_in_for_the_hub(tmp_path, recipe):
     small = load_recipe(recipe)
     with pytest.raises(FedleafError, match="is missing"):
-        support.workshop(small, tmp_path, weights=tmp_path)
+        support.extractor(small, tmp_path, weights=tmp_path)
     path = pretrained.copy_weights(MOBILENET, tmp_path)
-    assert support.workshop(small, tmp_path, weights=tmp_path).digests == support.workshop(small, tmp_path).digests
+    assert support.extractor(small, tmp_path, weights=tmp_path).digests == support.extractor(small, tmp_path).digests
     pretrained.copy_weights(RESNET, tmp_path).replace(path)
     path.with_suffix(".sha256").unlink()
     with pytest.raises(FedleafError, match="does not hold the weights"):
-        support.workshop(small, tmp_path, weights=tmp_path)
+        support.extractor(small, tmp_path, weights=tmp_path)
 
 
 def test_an_unknown_backbone_gets_a_suggestion():

@@ -78,9 +78,9 @@ def test_files_from_before_the_checksums_open(tmp_path):
 
 def test_the_remedy_names_the_run_that_a_damaged_file_belongs_to(tmp_path):
     files.write_atomically(tmp_path / "first" / "run.json", b"{}")
-    files.write_atomically(track := tmp_path / "first" / "labs" / "north" / "track", bytes(100))
+    files.write_atomically(state := tmp_path / "first" / "labs" / "north" / "track", bytes(100))
     with pytest.raises(FedleafError, match=f"move the folder {tmp_path / 'first'} away"):
-        files.load_with_arrays(Note, track)
+        files.load_with_arrays(Note, state)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from fedleaf_common.config.ensemble_spec import OWN, design_for
+from fedleaf_common.config.ensemble_spec import OWN, spec_for
 from fedleaf_common.config.recipe import Recipe, built_in, load_recipe
 from fedleaf_common.errors import FedleafError
 
@@ -48,12 +48,12 @@ def test_choices_may_be_typed_in_any_case(tmp_path):
 
 def test_a_lab_carries_the_common_members_only_beside_another_recipe():
     default, jute = load_recipe("default"), load_recipe("jute")
-    assert design_for(jute, jute).members == ["concatenated"]
-    mixed = design_for(jute, default)
+    assert spec_for(jute, jute).members == ["concatenated"]
+    mixed = spec_for(jute, default)
     assert mixed.members == [*default.backbones, OWN]
     assert list(mixed.backbones) == [*default.backbones, *jute.backbones[1:]], "EfficientNet is trained once"
-    assert len(design_for(jute.model_copy(update={"frozen": True}), default).backbones) == 6
-    assert design_for(Recipe(members=default.members[:1]), default).members == default.backbones[:1]
+    assert len(spec_for(jute.model_copy(update={"frozen": True}), default).backbones) == 6
+    assert spec_for(Recipe(members=default.members[:1]), default).members == default.backbones[:1]
     filtered = Recipe(members=default.members, preprocess=[{"stage": "clahe"}])
-    assert all(name.endswith(".own") for name in design_for(filtered, default).own_backbones)
-    assert design_for(load_recipe("cassava"), jute).members == [*jute.backbones, OWN]
+    assert all(name.endswith(".own") for name in spec_for(filtered, default).own_backbones)
+    assert spec_for(load_recipe("cassava"), jute).members == [*jute.backbones, OWN]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedleaf_client.data import split
-from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.data.dataset import read_dataset
 from fedleaf_client.deployment import policy, promotion, season
 from fedleaf_client.deployment.home import Home
 from fedleaf_client.deployment.peers import Peers
@@ -18,7 +18,7 @@ from fedleaf_common.config.recipe import Recipe, load_recipe
 from fedleaf_common.config.settings import Plan, given_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.protocol.enrolment import Briefing
+from fedleaf_common.protocol.enrolment import RunConfig
 from fedleaf_common.storage import files
 from support import CLASSES, MOBILENET, make_lab
 
@@ -39,7 +39,7 @@ def test_a_servers_recipe_is_checked_against_the_labs_policy(member, training, p
 
 
 def test_a_server_cannot_blank_a_labs_photos_or_tie_it_up_with_a_huge_head(tmp_path):
-    photos = read_collection(make_lab(tmp_path / "lab", CLASSES[:2], train=2, test=1), Progress()).photos
+    photos = read_dataset(make_lab(tmp_path / "lab", CLASSES[:2], train=2, test=1), Progress()).photos
     for recipe in map(load_recipe, ("jasmine", "cassava")):
         policy.check_recipe(recipe, LabSettings())
         policy.check_preprocessing(recipe, photos)
@@ -51,10 +51,10 @@ def test_a_server_cannot_blank_a_labs_photos_or_tie_it_up_with_a_huge_head(tmp_p
 
 
 def test_the_server_sets_only_rounds_and_seed():
-    briefing = Briefing(run_id="0" * 32, rounds=201, seed=3, recipe=load_recipe("default"), continued=False)
+    briefing = RunConfig(run_id="0" * 32, rounds=201, seed=3, recipe=load_recipe("default"), continued=False)
     assert LabSettings(epsilon=2).for_run(briefing).plan == Plan(rounds=201, seed=3, epsilon=2)
     with pytest.raises(ValueError, match="epsilon"):
-        Briefing(**dict(briefing), epsilon=100)
+        RunConfig(**dict(briefing), epsilon=100)
     with pytest.raises(FedleafError, match="201 rounds"):
         policy.check_rounds(briefing.rounds, LabSettings())
 
@@ -85,14 +85,14 @@ def test_a_changed_key_waits_for_the_right_fingerprint(tmp_path, capsys):
 
 def test_a_resumed_run_leaves_new_photos_for_the_next_and_names_missing_ones(tmp_path):
     root, recipe = make_lab(tmp_path / "lab", CLASSES[:2]), load_recipe("default")
-    briefing = Briefing(run_id="0" * 32, rounds=2, seed=0, recipe=recipe, continued=False)
+    briefing = RunConfig(run_id="0" * 32, rounds=2, seed=0, recipe=recipe, continued=False)
     extra = shutil.move(next(root.glob("train/*/*.jpg")), tmp_path)
 
     def resume(plan=Plan()):  # noqa: B008
         current = season.season_for(tmp_path / "runs", briefing)
-        photos = season.photos_for(current, read_collection(root, Progress()), begun=True)
+        photos = season.photos_for(current, read_dataset(root, Progress()), begun=True)
         season.set_up(current, briefing, plan, recipe, {}, photos, begun=True)
-        return photos.collection
+        return photos.dataset
 
     began = resume()
     shutil.copy(extra, root / "train" / CLASSES[0] / "new.jpg")
@@ -106,7 +106,7 @@ def test_a_resumed_run_leaves_new_photos_for_the_next_and_names_missing_ones(tmp
 
 @pytest.mark.parametrize(("mistakes", "replaced"), [(0, True), (1, False)])
 def test_a_worse_model_does_not_replace_the_current_one(tmp_path, monkeypatch, mistakes, replaced):
-    lab = split.split(read_collection(make_lab(tmp_path / "lab", CLASSES[:2], train=20), Progress()))
+    lab = split.split(read_dataset(make_lab(tmp_path / "lab", CLASSES[:2], train=20), Progress()))
     truth = {photo.path: photo.label for photo in lab.photos}
     perfect = SimpleNamespace(metadata=lab, probabilities=lambda path: np.eye(2)[truth[path]])
     monkeypatch.setattr(promotion, "Model", lambda path: perfect)

@@ -14,7 +14,7 @@ from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.protocol import messages, wire
-from fedleaf_common.protocol.enrolment import Briefing, Standing
+from fedleaf_common.protocol.enrolment import LabStatus, RunConfig
 from fedleaf_simulations.runtime.in_process import InProcessGrid
 from processes import Site
 from support import CLASSES, make_lab
@@ -65,12 +65,12 @@ def test_with_only_trusted_peers_a_lab_offers_itself_to_none_that_it_has_not_ver
     home, fedleaf, recipe, tmp_path, monkeypatch
 ):
     """The connection is replaced by one request to open a sum. Both peers were pinned unverified in an earlier run."""
-    briefing = Briefing(run_id="0" * 32, rounds=1, seed=0, recipe=load_recipe(recipe), continued=False)
-    standing = Standing(lab="north", briefing=briefing, begun=False, finished=False)
+    briefing = RunConfig(run_id="0" * 32, rounds=1, seed=0, recipe=load_recipe(recipe), continued=False)
+    standing = LabStatus(lab="north", briefing=briefing, begun=False, finished=False)
 
-    def open_a_sum(connection, invite, home, collection, settings, progress, **_):
+    def open_a_sum(connection, invite, home, dataset, settings, progress, **_):
         current = season.season_for(home.runs, briefing)
-        grid = InProcessGrid(participation.prepare(home, current, standing, collection, settings, progress), [11])
+        grid = InProcessGrid(participation.prepare(home, current, standing, dataset, settings, progress), [11])
         request = messages.Open(sum_id="1", keys=KEYS)
         (reply,) = grid.send_and_receive([Message(wire.pack(request), 11, request.message_type)])
         raise FedleafError(f"distrusted: {', '.join(wire.unpack(messages.Offered, reply.content).distrusted)}.")

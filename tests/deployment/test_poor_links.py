@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from benchmarks.links import bare_server, lab_at_work, round_message, transfer
 from benchmarks.poor_link import poor_link
 from fedleaf_client.deployment import admission, connection
-from fedleaf_client.deployment.admission import Patience
+from fedleaf_client.deployment.admission import Backoff
 from fedleaf_common import identity, progress
 from fedleaf_common.flower_internals import link_grid, node, pieces
 from fedleaf_common.flower_internals.depot import PartialReply
@@ -53,7 +53,7 @@ class Lab:
         self.node_id = server.node_of(self.connection)
 
     def start(self):
-        key, patience = identity.public_pem(self.connection.key), Patience(self.connection, Progress(), 0)
+        key, patience = identity.public_pem(self.connection.key), Backoff(self.connection, Progress(), 0)
         self.node = Node(self.connection.http, key, patience, Progress())
 
     def receive(self, asking):
@@ -98,7 +98,7 @@ def test_a_slow_link_costs_neither_the_deadline_nor_a_false_alarm(server, hurrie
 def test_a_lab_hears_that_the_server_does_not_answer_only_when_no_call_gets_through(lab, monkeypatch, capsys):
     monkeypatch.setattr(admission, "_TELL_AFTER_S", 0.2)
     monkeypatch.setattr(admission, "_MAX_INTERVAL_S", 0)
-    patience = Patience(lab.connection, Progress(), None)
+    patience = Backoff(lab.connection, Progress(), None)
     for beating in (True, False):
         patience.pause(TimeoutError())
         time.sleep(0.3)

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from fedleaf_client.deployment import connection
-from fedleaf_client.deployment.admission import Patience
+from fedleaf_client.deployment.admission import Backoff
 from fedleaf_client.deployment.connection import Connection
 from fedleaf_common import identity
 from fedleaf_common.errors import FedleafError
@@ -41,7 +41,7 @@ def enrolled(site, lab):
 
 
 def online(lab):
-    return Node(lab.http, identity.public_pem(lab.key), Patience(lab, Progress(), 0), Progress())
+    return Node(lab.http, identity.public_pem(lab.key), Backoff(lab, Progress(), 0), Progress())
 
 
 def refusal(action):

@@ -3,12 +3,12 @@
 import pytest
 
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.protocol.messages import Pin
+from fedleaf_common.protocol.messages import BackboneSpec
 from fedleaf_common.reports.page import render_server
 from fedleaf_common.results import RoundSummary
 from fedleaf_server.checkpoint import Checkpoint
 from fedleaf_server.deployment.folder import ServerFolder
-from fedleaf_server.deployment.seasons import Wishes, choose_run, runs_in
+from fedleaf_server.deployment.seasons import StartOptions, choose_run, runs_in
 from processes import Site
 
 
@@ -50,48 +50,50 @@ def test_a_labs_name_stays_text(tmp_path):
 
 
 def test_a_run_takes_new_settings_only_until_it_has_a_round(tmp_path):
-    first = choose_run(tmp_path, Wishes(rounds=9))
-    changed = choose_run(tmp_path, Wishes(rounds=5, deadline=60))
+    first = choose_run(tmp_path, StartOptions(rounds=9))
+    changed = choose_run(tmp_path, StartOptions(rounds=5, deadline=60))
     assert (changed.number, changed.plan.rounds) == (1, 5)
     assert changed.manifest.briefing.run_id != first.manifest.briefing.run_id
     state = Checkpoint.load(changed.folder)
     state.history.rounds.append(RoundSummary(number=1, left_out={}, server_steps={}, validation=(0, 0), fate="lost"))
     state.save(changed.folder)
-    assert choose_run(tmp_path, Wishes(next_season=True)) == changed
+    assert choose_run(tmp_path, StartOptions(next_season=True)) == changed
     with pytest.raises(FedleafError, match=r"has --rounds 5.*--start-over"):
-        choose_run(tmp_path, Wishes(rounds=9))
-    fresh = choose_run(tmp_path, Wishes(start_over=True))
+        choose_run(tmp_path, StartOptions(rounds=9))
+    fresh = choose_run(tmp_path, StartOptions(start_over=True))
     assert (fresh.number, fresh.plan.seed, fresh.manifest.rules.deadline) == (2, 1, 60)
-    assert choose_run(tmp_path, Wishes(start_over=True)) == fresh
+    assert choose_run(tmp_path, StartOptions(start_over=True)) == fresh
     assert len(changed.history.rounds) == 1
 
 
 def trained(run, **history):
     state = Checkpoint.load(run.folder)
-    state.pin("backbone", Pin(pretrained_sha256="0" * 64, tail_stages=1, size=64, shapes={"projection.bias": (2,)}))
+    state.pin(
+        "backbone", BackboneSpec(pretrained_sha256="0" * 64, tail_stages=1, size=64, shapes={"projection.bias": (2,)})
+    )
     state.current.offsets["backbone"][:] = run.number
     Checkpoint(state.history.model_copy(update={"reviewed": True, **history}), state.current).save(run.folder)
 
 
 def test_a_complete_run_cannot_be_started_over(tmp_path):
-    trained(choose_run(tmp_path, Wishes()), ended=True)
+    trained(choose_run(tmp_path, StartOptions()), ended=True)
     with pytest.raises(FedleafError, match=r"Run 1 is complete.*--next-season"):
-        choose_run(tmp_path, Wishes(start_over=True))
+        choose_run(tmp_path, StartOptions(start_over=True))
     assert len(runs_in(tmp_path)) == 1
 
 
 def test_starting_over_keeps_nothing_of_the_run_given_up(tmp_path):
-    trained(choose_run(tmp_path, Wishes()))
-    second = choose_run(tmp_path, Wishes(start_over=True))
+    trained(choose_run(tmp_path, StartOptions()))
+    second = choose_run(tmp_path, StartOptions(start_over=True))
     assert (Checkpoint.load(second.folder).current.offsets, second.manifest.briefing.continued) == ({}, False)
     trained(second, ended=True)
-    trained(choose_run(tmp_path, Wishes(next_season=True)))
-    fourth = choose_run(tmp_path, Wishes(start_over=True))
+    trained(choose_run(tmp_path, StartOptions(next_season=True)))
+    fourth = choose_run(tmp_path, StartOptions(start_over=True))
     assert Checkpoint.load(fourth.folder).current.offsets["backbone"].tolist() == [2, 2]
 
 
 def test_a_run_that_was_started_over_and_learned_nothing_can_be_started_over_again(tmp_path):
-    choose_run(tmp_path, Wishes(rounds=1))
+    choose_run(tmp_path, StartOptions(rounds=1))
     lost = RoundSummary(number=1, left_out={}, server_steps={}, validation=(0, 0), fate="lost")
-    trained(choose_run(tmp_path, Wishes(start_over=True)), rounds=[lost], reviewed=False)
-    assert choose_run(tmp_path, Wishes(start_over=True)).number == 3
+    trained(choose_run(tmp_path, StartOptions(start_over=True)), rounds=[lost], reviewed=False)
+    assert choose_run(tmp_path, StartOptions(start_over=True)).number == 3

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from fedleaf_client.training import state as track
+from fedleaf_client.training import state as training_state
 from fedleaf_common.classes import names
 from fedleaf_common.results import LabOutcome, Results
 from fedleaf_common.storage import files
@@ -35,7 +35,7 @@ def holds(new, old):
         ("results", Results),
         ("outcome", LabOutcome),
         ("history", checkpoint.History),
-        ("track", track._Log),
+        ("track", training_state._Log),
     ],
 )
 def test_format_1_opens_whole(name, kind):

@@ -1,7 +1,7 @@
 import pytest
 
 from fedleaf_client.data import split
-from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.data.dataset import read_dataset
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -11,7 +11,7 @@ from support import CLASSES, MOBILENET, RESNET, make_lab, small_recipe
 
 
 def test_folds_test_every_photo_once_and_evenly(tmp_path):
-    lab = read_collection(make_lab(tmp_path / "lab", CLASSES[:3], train=6, test=3), Progress())
+    lab = read_dataset(make_lab(tmp_path / "lab", CLASSES[:3], train=6, test=3), Progress())
     tests = [split.fold(lab, index, 3).on("test") for index in range(3)]
     assert sorted(photo.digest for photos in tests for photo in photos) == [photo.digest for photo in lab.photos]
     assert {sum(photo.label == label for photo in photos) for photos in tests for label in range(3)} == {3}

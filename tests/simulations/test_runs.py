@@ -18,7 +18,7 @@ from fedleaf_client import finalisation
 from fedleaf_client.data import split
 from fedleaf_client.diagnosis.wording import warnings
 from fedleaf_client.ensemble import model_choice
-from fedleaf_client.training.trainer import Learner
+from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -110,11 +110,11 @@ def test_a_damaged_working_file_stops_the_run_before_the_other_labs_go_on(unbrok
     def stop(number, offsets):
         raise KeyboardInterrupt
 
-    order = setup.Order(unbroken.labs, tmp_path, Settings(recipe=recipe, rounds=2))
+    order = setup.SimulationRequest(unbroken.labs, tmp_path, Settings(recipe=recipe, rounds=2))
     with pytest.raises(KeyboardInterrupt):
         perform(setup.stage(order, Progress()), Progress(), stop)
-    track = tmp_path / "labs" / "south" / "federated.safetensors"
-    track.write_bytes(track.read_bytes()[:-8] + bytes(8))
+    state = tmp_path / "labs" / "south" / "federated.safetensors"
+    state.write_bytes(state.read_bytes()[:-8] + bytes(8))
     before = contents(tmp_path / "server")
     with pytest.raises(FedleafError, match=r"south.federated\.safetensors is damaged"):
         run(unbroken.labs, tmp_path, recipe, rounds=2)
@@ -134,8 +134,8 @@ def test_a_recipe_that_cannot_be_exported_is_refused_before_the_rounds(unbroken,
 
 def test_a_run_keeps_its_stored_split_when_the_rules_for_splitting_change(unbroken, recipe, monkeypatch):
     def stored_sides():
-        stage = setup.stage(setup.Order(unbroken.labs, unbroken.out, Settings(recipe=recipe)), Progress())
-        return [lab.photos for lab in stage.collections]
+        stage = setup.stage(setup.SimulationRequest(unbroken.labs, unbroken.out, Settings(recipe=recipe)), Progress())
+        return [lab.photos for lab in stage.datasets]
 
     began = stored_sides()
     monkeypatch.setattr(split, "VALIDATION_SHARE", 0.5)
@@ -188,16 +188,16 @@ def test_a_telling_background_is_in_the_report_and_travels_with_the_model(lone, 
 
 
 def test_a_lab_that_diverges_once_is_left_out_once_and_alone_can_be_exported(unbroken, recipe, tmp_path, monkeypatch):
-    train, failed = Learner.train, []
+    train, failed = LocalTrainer.train, []
 
-    def diverge_once(learner, offsets, number, heads, **options):
-        changes, loss = train(learner, offsets, number, heads, **options)
-        if (learner.collection.name, number) == ("south", 2) and not failed:
+    def diverge_once(trainer, offsets, number, heads, **options):
+        changes, loss = train(trainer, offsets, number, heads, **options)
+        if (trainer.dataset.name, number) == ("south", 2) and not failed:
             failed.append(number)
             changes[MOBILENET][0] = np.nan
         return changes, loss
 
-    monkeypatch.setattr(Learner, "train", diverge_once)
+    monkeypatch.setattr(LocalTrainer, "train", diverge_once)
     alone_wins = model_choice.choose(np.zeros(9, bool), np.ones(9, bool), gains_classes=False)
     monkeypatch.setattr(finalisation.verdict, "choose", lambda *_, **__: alone_wins)
     results = run(unbroken.labs, tmp_path, recipe, rounds=3)

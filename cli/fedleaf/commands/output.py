@@ -116,7 +116,7 @@ def show_inspection(inspection: "Inspection") -> None:
     from fedleaf_client.data.dataset import skipped_notes
     from fedleaf_client.inspection import wording as words
 
-    found, lab = inspection.findings, inspection.collection
+    found, lab = inspection.findings, inspection.dataset
     print(one_line(f"{found.lab}: {words.headline(found)}"))
     rows = [[label, str(count), *map(str, found.sides[label].values())] for label, count in found.classes.items()]
     table(["Class", "Photos", "Train", "Validation", "Test"], rows)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from fedleaf.commands import output
 from fedleaf.commands.options import RecipeName, group
-from fedleaf_common.config.preprocessing import METHODS
+from fedleaf_common.config.preprocessing import SEGMENTERS
 from fedleaf_common.config.recipe import built_in, load_recipe, recipe_file
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -38,13 +38,13 @@ def preview(
     count: Annotated[int, Option(metavar="N", min=1, max=50, help="Photos to show.")] = 4,
 ) -> None:
     """Show a few photos after each stage of a recipe."""
-    from fedleaf_client.data.dataset import read_collection
+    from fedleaf_client.data.dataset import read_dataset
     from fedleaf_client.inspection.preview import preview, require_free
 
     require_free(out, photos)
-    collection = read_collection(photos, Progress())
-    chosen = load_recipe(recipe or collection.recipe or "default")
-    files.write_atomically(out, preview(collection, chosen, count))
+    dataset = read_dataset(photos, Progress())
+    chosen = load_recipe(recipe or dataset.recipe or "default")
+    files.write_atomically(out, preview(dataset, chosen, count))
     print(out)
 
 
@@ -52,14 +52,14 @@ def preview(
 def segment(
     photos: Annotated[list[Path], Argument(help="Photos, or folders of them.")],
     out: Annotated[Path, Option(metavar="DIR", help="For the masks, the overlays and areas.csv.")],
-    method: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(METHODS)}.")] = METHODS[0],
+    method: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(SEGMENTERS)}.")] = SEGMENTERS[0],
 ) -> None:
     """Mark the leaf and its lesions, and measure the share affected."""
     from fedleaf_client.imaging.mask_files import segment_all
 
-    chosen = next((known for known in METHODS if known == method.casefold().replace("_", "-")), None)
+    chosen = next((known for known in SEGMENTERS if known == method.casefold().replace("_", "-")), None)
     if chosen is None:
-        raise FedleafError(f"There is no method {method}. Choose one of: {', '.join(METHODS)}.")
+        raise FedleafError(f"There is no method {method}. Choose one of: {', '.join(SEGMENTERS)}.")
     done, unread = segment_all(photos, out, chosen, Progress())
     output.show_areas(done)
     if unread:

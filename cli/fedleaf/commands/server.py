@@ -79,10 +79,10 @@ def start(
     """Run the federation until it is complete, or resume it."""
     with resumable():
         from fedleaf_server.deployment import service
-        from fedleaf_server.deployment.seasons import Wishes
+        from fedleaf_server.deployment.seasons import StartOptions
 
-        wishes = Wishes(rounds, seed, recipe, labs, quorum, deadline, next_season, start_over)
-        output.show_server(service.start(_open(folder), wishes, listen, Progress()))
+        options = StartOptions(rounds, seed, recipe, labs, quorum, deadline, next_season, start_over)
+        output.show_server(service.start(_open(folder), options, listen, Progress()))
     print(f"Report: {folder / 'report.html'}")
 
 

@@ -31,7 +31,7 @@ from fedleaf.commands.options import (
     resumable,
     typed,
 )
-from fedleaf_common.config.experiment import Method
+from fedleaf_common.config.experiment import Baseline
 from fedleaf_common.config.settings import Settings, load_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -41,7 +41,7 @@ from fedleaf_common.storage import files
 app = group("")
 
 Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")]
-_METHODS = f"One of {', '.join(get_args(Method))}."
+_METHODS = f"One of {', '.join(get_args(Baseline))}."
 _MAX_BENCH_SEED = 2**63
 
 
@@ -163,7 +163,7 @@ def bench(
         raise FedleafError(f"Give --plot a name that is free and ends in .svg, which {plot} is not.")
     if settings.seed > _MAX_BENCH_SEED:
         raise FedleafError(f"The benchmark's peer takes a seed of at most {_MAX_BENCH_SEED}. Give a smaller --seed.")
-    from fedleaf_common.reports.charts import race
+    from fedleaf_common.reports.charts import accuracy_over_time
     from fedleaf_simulations.bench.contest import bench
 
     result = bench(photos, settings, Progress())
@@ -173,7 +173,9 @@ def bench(
         output.show_bench(result)
     if plot:
         sides = {"fedleaf": result.ours, "Flower's FedAvg with ordinary PyTorch": result.peer}
-        files.write_atomically(plot, race({name: (side.seconds, side.accuracy) for name, side in sides.items()}))
+        files.write_atomically(
+            plot, accuracy_over_time({name: (side.seconds, side.accuracy) for name, side in sides.items()})
+        )
 
 
 def _settings(options: dict[str, Any]) -> Settings:

@@ -14,7 +14,7 @@ from fedleaf_client.data import duplicates
 from fedleaf_client.data.decoding.decode import INSTALL_HEIC, NEEDS_HEIC, decode
 from fedleaf_client.data.labels import folders, layout
 from fedleaf_client.data.labels import lab_file as naming
-from fedleaf_client.data.labels.file_index import Filed, Filing, Side, Skipped, some
+from fedleaf_client.data.labels.file_index import Filed, FileIndex, Side, Skipped, some
 from fedleaf_client.data.labels.lab_folder import Choices, LabFolder
 from fedleaf_client.data.scanning import survey
 from fedleaf_common.classes import names
@@ -69,7 +69,7 @@ class Photo:
 
 
 @dataclass(frozen=True)
-class Collection:
+class Dataset:
     """`given` holds the sides that the user made. `notes` tell of anything passed over, apart from the `skipped`.
 
     `reading` says where in its `source` the labels came from. `name_notes` tell of near misses with other labs' names.
@@ -93,7 +93,7 @@ class Collection:
     def on(self, side: Side) -> list[Photo]:
         return [photo for photo in self.photos if photo.side == side]
 
-    def noting(self, *notes: str) -> "Collection":
+    def noting(self, *notes: str) -> "Dataset":
         return replace(self, notes=(*self.notes, *notes))
 
     @property
@@ -106,41 +106,41 @@ def lab_name(folder: Path) -> str:
     return folders.named(Path(os.path.abspath(folder.parent if folder.is_file() else folder)).name)  # noqa: PTH100
 
 
-def read_collection(
+def read_dataset(
     path: Path, progress: Progress, *, name: str | None = None, crop: str | None = None, classes: Set[str] = frozenset()
-) -> Collection:
+) -> Dataset:
     """A lab that can train. `name` replaces the folder's, and `crop` serves where lab.toml gives none.
 
     `classes` are those of a run that has begun, which settle what would otherwise be asked.
     """
-    source, filing = layout.read_layout(path, classes.__contains__)
-    collection = collect(source, filing, progress, name=name, crop=crop)
-    if problem := training_problem(collection, source):
+    source, file_index = layout.read_layout(path, classes.__contains__)
+    dataset = collect(source, file_index, progress, name=name, crop=crop)
+    if problem := training_problem(dataset, source):
         raise FedleafError(problem)
-    return collection
+    return dataset
 
 
 def collect(
-    source: LabFolder, filing: Filing, progress: Progress, *, name: str | None = None, crop: str | None = None
-) -> Collection:
+    source: LabFolder, file_index: FileIndex, progress: Progress, *, name: str | None = None, crop: str | None = None
+) -> Dataset:
     """Photos are ordered by content, so renaming one changes nothing."""
     root = source.top.path
     name = name or lab_name(root)
     if crop is not None and not names.normalise(crop):
         raise FedleafError("--crop is empty. Give the crop's name, or leave the option out.")
     lab_file = source.lab_file.model_copy(update={"crop": source.lab_file.crop or crop})
-    classes = _classes(naming.agreed_names(filing.classes, lab_file, source.lab_file_path, source.is_class), name)
-    for line in filing.reading if filing.photos else ():
+    classes = _classes(naming.agreed_names(file_index.classes, lab_file, source.lab_file_path, source.is_class), name)
+    for line in file_index.reading if file_index.photos else ():
         progress.note(f"{name}: {line}")
     labels = {spelling: label for label, leaf_class in enumerate(classes) for spelling in leaf_class.folders}
-    photos, unread = read_photos(root, filing.photos, labels, progress)
+    photos, unread = read_photos(root, file_index.photos, labels, progress)
     photos.sort(key=lambda photo: (photo.digest, photo.label, photo.side))
-    notes = [*filing.notes, *_cropless(filing, classes)]
-    skipped = (*filing.skipped, *unread)
-    lab = Collection(
-        name, root, classes, tuple(photos), frozenset(filing.given), lab_file.recipe, tuple(notes), skipped
+    notes = [*file_index.notes, *_cropless(file_index, classes)]
+    skipped = (*file_index.skipped, *unread)
+    lab = Dataset(
+        name, root, classes, tuple(photos), frozenset(file_index.given), lab_file.recipe, tuple(notes), skipped
     )
-    return replace(lab, reading=tuple(filing.reading), source=source)
+    return replace(lab, reading=tuple(file_index.reading), source=source)
 
 
 def read_photos(
@@ -170,7 +170,7 @@ def read_photos(
     return photos, unread
 
 
-def grouped(labs: Sequence[Collection]) -> list[Collection]:
+def grouped(labs: Sequence[Dataset]) -> list[Dataset]:
     """Find the copies among all these labs' photos, and join them with each lab's plots."""
     photos = iter(grouped_photos([lab.photos for lab in labs]))
     labs = [replace(lab, photos=tuple(next(photos) for _ in lab.photos)) for lab in labs]
@@ -195,7 +195,7 @@ def skipped_notes(skipped: Sequence[Skipped], root: Path) -> list[str]:
     return notes
 
 
-def training_problem(lab: Collection, source: LabFolder) -> str | None:
+def training_problem(lab: Dataset, source: LabFolder) -> str | None:
     trained = {lab.classes[photo.label].label for photo in lab.on("train")}
     hint = "".join(f"\n- {line}" for line in (*lab.reading, *skipped_notes(lab.skipped, lab.root)[:1], *lab.notes))
     if lab.photos and "train" not in lab.given:
@@ -218,9 +218,9 @@ def _classes(agreed: dict[str, tuple[str, str]], lab: str) -> tuple[LeafClass, .
     return tuple(LeafClass(same[0], tuple(same), *agreed[same[0]], key) for key, same in sorted(spellings.items()))
 
 
-def _cropless(filing: Filing, classes: Sequence[LeafClass]) -> list[str]:
+def _cropless(file_index: FileIndex, classes: Sequence[LeafClass]) -> list[str]:
     """A note on classes that name no crop, beside others that do."""
-    bare = [c for c in classes if not any(filing.classes[spelling][0] for spelling in c.folders)]
+    bare = [c for c in classes if not any(file_index.classes[spelling][0] for spelling in c.folders)]
     if not bare or len(bare) == len(classes):
         return []
     return [
@@ -228,7 +228,7 @@ def _cropless(filing: Filing, classes: Sequence[LeafClass]) -> list[str]:
     ]
 
 
-def _without_class_of_copies(lab: Collection) -> Collection:
+def _without_class_of_copies(lab: Dataset) -> Dataset:
     """A class that only repeats photos of others, such as a backup among the class folders, is no class."""
     pictures, labels = defaultdict(set), defaultdict(set)
     for photo in lab.photos:
@@ -257,7 +257,7 @@ def _without_class_of_copies(lab: Collection) -> Collection:
     return replace(lab, classes=lab.classes[:dropped] + lab.classes[dropped + 1 :], photos=photos).noting(note)
 
 
-def _contradictions(lab: Collection) -> list[str]:
+def _contradictions(lab: Dataset) -> list[str]:
     label_of: dict[str, int] = {}
     mixed = {p.original for p in lab.photos if label_of.setdefault(p.original, p.label) != p.label}
     note = f"Some pictures are filed under two classes ({len(mixed)}). `fedleaf inspect` shows them."

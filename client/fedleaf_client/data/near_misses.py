@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rapidfuzz import process
 from rapidfuzz.distance import OSA
 
-from fedleaf_client.data.dataset import Collection, LeafClass
+from fedleaf_client.data.dataset import Dataset, LeafClass
 from fedleaf_client.data.labels.file_index import some, toml
 from fedleaf_client.data.labels.lab_file import UNSPECIFIED
 from fedleaf_common.arrays import Flags
@@ -44,9 +44,9 @@ def near(firsts: Sequence[str], seconds: Sequence[str], crops: Iterable[str] = (
     return np.asarray(close & ~_equal(wholes[:cut], wholes[cut:]) & (unmarked | _equal(marks[:cut], marks[cut:])))
 
 
-def between(labs: Sequence[Collection]) -> dict[str, list[str]]:
+def between(labs: Sequence[Dataset]) -> dict[str, list[str]]:
     """For each lab, its near misses with the others'. Labs that name all their classes alike are compared once."""
-    kinds: dict[tuple[LeafClass, ...], list[Collection]] = {}
+    kinds: dict[tuple[LeafClass, ...], list[Dataset]] = {}
     for lab in labs:
         kinds.setdefault(lab.classes, []).append(lab)
     lines: dict[str, list[str]] = {lab.name: within(lab) for lab in labs}
@@ -57,7 +57,7 @@ def between(labs: Sequence[Collection]) -> dict[str, list[str]]:
     return lines
 
 
-def within(lab: Collection) -> list[str]:
+def within(lab: Dataset) -> list[str]:
     """Each class that is spelt almost as another of its crop, which has at least as many training photos."""
     sizes = Counter(photo.label for photo in lab.on("train"))
     classes = [lab.classes[label] for label in sorted(range(len(lab.classes)), key=lambda label: -sizes[label])]
@@ -67,7 +67,7 @@ def within(lab: Collection) -> list[str]:
     return [_alias_line(own, other.name, "this lab") for own, other in pairs]
 
 
-def against(lab: Collection, agreed: Sequence[AgreedClass]) -> list[str]:
+def against(lab: Dataset, agreed: Sequence[AgreedClass]) -> list[str]:
     """Near misses with a coordinator's list, and the classes that are not on it. An entry without a crop fits any."""
     crops = sorted({leaf_class.crop for leaf_class in lab.classes})
     # Crop by crop where the list names none, so that it is not repeated for each in one comparison.

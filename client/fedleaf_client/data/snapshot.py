@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
-from fedleaf_client.data.dataset import Collection, Photo
+from fedleaf_client.data.dataset import Dataset, Photo
 from fedleaf_client.data.labels.file_index import Side
 from fedleaf_client.data.labels.folders import shown
 from fedleaf_common.storage import files
@@ -38,17 +38,17 @@ class _Trained(files.Checksummed):
     sha256: list[str]
 
 
-def fingerprint(lab: Collection) -> str:
+def fingerprint(lab: Dataset) -> str:
     classes = [(leaf_class.key, leaf_class.label) for leaf_class in lab.classes]
     photos = [(photo.digest, photo.label, photo.side) for photo in lab.photos]
     return hashlib.sha256(ascii((classes, photos, sorted(lab.given))).encode()).hexdigest()
 
 
-def save_photos(folder: Path, lab: Collection) -> None:
+def save_photos(folder: Path, lab: Dataset) -> None:
     files.save(folder / PHOTOS_FILE, _list_photos(lab))
 
 
-def as_stored(lab: Collection, found: Sequence[Photo], folder: Path, trained: Set[str]) -> Collection:
+def as_stored(lab: Dataset, found: Sequence[Photo], folder: Path, trained: Set[str]) -> Dataset:
     """The lab with the photos and sides that the list in `folder` gives it, whatever the split would be today.
 
     `found` are all photos of the lab's folder, before any split. `trained` is the run's list of trained photos.
@@ -77,12 +77,12 @@ def stored_classes(folders: Iterable[Path]) -> set[str]:
     return {photo.label for photo in _stored(folders)}
 
 
-def is_listed(folder: Path, lab: Collection) -> bool:
+def is_listed(folder: Path, lab: Dataset) -> bool:
     """Whether the list in `folder` holds the lab's photos, classes and sides, under whatever names."""
     return _content(files.load(_PhotoList, folder / PHOTOS_FILE).photos) == _content(_list_photos(lab).photos)
 
 
-def what_changed(folder: Path, lab: Collection) -> str:
+def what_changed(folder: Path, lab: Dataset) -> str:
     """How a lab differs from the list in `folder`, for a message."""
     path, now = folder / PHOTOS_FILE, _list_photos(lab).photos
     then = files.load(_PhotoList, path).photos if path.exists() else now
@@ -92,7 +92,7 @@ def what_changed(folder: Path, lab: Collection) -> str:
     return f"{paths[0]} and {len(paths) - 1} more" if len(paths) > 1 else paths[0]
 
 
-def only_listed(lab: Collection, digests: Set[str]) -> Collection:
+def only_listed(lab: Dataset, digests: Set[str]) -> Dataset:
     """A run that has begun goes on without the photos that it did not begin with."""
     kept = tuple(photo for photo in lab.photos if photo.digest in digests)
     note = f"Photos that this run did not begin with wait for the next ({len(lab.photos) - len(kept)})."
@@ -116,7 +116,7 @@ def _content(photos: Sequence[_ListedPhoto]) -> list[tuple[str, str, Side]]:
     return sorted((photo.sha256, photo.label, photo.side) for photo in photos)
 
 
-def _list_photos(lab: Collection) -> _PhotoList:
+def _list_photos(lab: Dataset) -> _PhotoList:
     listed = (
         _ListedPhoto(
             path=shown(photo.path, lab.root),

@@ -12,7 +12,7 @@ from fedleaf_client.privacy.key import lab_key
 from fedleaf_common import identity
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.protocol.enrolment import Invite, Refusal, RefusedError, Standing
+from fedleaf_common.protocol.enrolment import Invite, LabStatus, Refusal, RefusedError
 
 FAULTS = (httpx.HTTPError, RefusedError)
 _MAX_INTERVAL_S = 5
@@ -24,7 +24,7 @@ class UnreachableError(FedleafError):
     pass
 
 
-class Patience:
+class Backoff:
     """Paces the tries while calls fail. `limit` is the silence in seconds that it bears, and None for no limit."""
 
     def __init__(self, connection: Connection, progress: Progress, limit: float | None) -> None:
@@ -59,7 +59,7 @@ class Patience:
         self._failing_since, self._told = None, False
 
 
-def admit(connection: Connection, invite: Invite, home: Home, patience: Patience, log: SentLog) -> Standing:
+def admit(connection: Connection, invite: Invite, home: Home, patience: Backoff, log: SentLog) -> LabStatus:
     while True:
         try:
             connection.greet()
@@ -74,7 +74,7 @@ def admit(connection: Connection, invite: Invite, home: Home, patience: Patience
     return standing
 
 
-def _standing(connection: Connection, invite: Invite, home: Home, log: SentLog) -> Standing:
+def _standing(connection: Connection, invite: Invite, home: Home, log: SentLog) -> LabStatus:
     """The invite is used up even if the key is already enrolled, so that no copy of it stays valid."""
     if not home.has_used(invite):
         log.write(

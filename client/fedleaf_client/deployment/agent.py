@@ -9,7 +9,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedleaf_client.app import MESSAGE_TYPES
-from fedleaf_client.deployment.admission import FAULTS, Patience, UnreachableError
+from fedleaf_client.deployment.admission import FAULTS, Backoff, UnreachableError
 from fedleaf_client.deployment.connection import Connection
 from fedleaf_client.deployment.sent_log import SentLog
 from fedleaf_common import identity
@@ -17,7 +17,7 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.flower_internals.node import Node
 from fedleaf_common.flower_internals.pieces import ABSENCE_S
 from fedleaf_common.progress import Progress
-from fedleaf_common.protocol.enrolment import Briefing
+from fedleaf_common.protocol.enrolment import RunConfig
 from fedleaf_common.protocol.messages import Failure, Finish
 
 _HEARTBEAT_S = 10
@@ -32,8 +32,8 @@ class Agent:
     def __init__(
         self,
         connection: Connection,
-        patience: Patience,
-        briefing: Briefing,
+        patience: Backoff,
+        briefing: RunConfig,
         app: ClientApp,
         log: SentLog,
         progress: Progress,

@@ -15,7 +15,7 @@ from fedleaf_common.classes.class_list import ClassList
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.flower_internals import transport
 from fedleaf_common.protocol import enrolment
-from fedleaf_common.protocol.enrolment import Application, Hello, Invite, Refusal, RefusedError, Standing
+from fedleaf_common.protocol.enrolment import Application, Hello, Invite, LabStatus, Refusal, RefusedError
 from fedleaf_common.storage.files import Record
 
 R = TypeVar("R", bound=Record)
@@ -87,8 +87,8 @@ class Connection:
             enrolment.ENROL_PATH, content=Application(token=self._token).model_dump_json()
         ).raise_for_status()
 
-    def standing(self) -> Standing:
-        return self._parse(Standing, self.http.post(enrolment.STANDING_PATH))
+    def standing(self) -> LabStatus:
+        return self._parse(LabStatus, self.http.post(enrolment.STANDING_PATH))
 
     def class_list(self) -> ClassList:
         return self._parse(ClassList, self.http.post(enrolment.CLASSES_PATH))

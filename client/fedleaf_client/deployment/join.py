@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fedleaf_client.data import near_misses, snapshot
-from fedleaf_client.data.dataset import Collection, read_collection
+from fedleaf_client.data.dataset import Dataset, read_dataset
 from fedleaf_client.data.labels.lab_file import UNSPECIFIED
 from fedleaf_client.deployment import season
-from fedleaf_client.deployment.admission import FAULTS, Patience, UnreachableError, admit
+from fedleaf_client.deployment.admission import FAULTS, Backoff, UnreachableError, admit
 from fedleaf_client.deployment.connection import Connection
 from fedleaf_client.deployment.disclosure import disclosure
 from fedleaf_client.deployment.home import Home
@@ -22,7 +22,7 @@ from fedleaf_common.classes.names import normalise
 from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.protocol.enrolment import Invite, Standing
+from fedleaf_common.protocol.enrolment import Invite, LabStatus
 from fedleaf_common.results import Results
 from fedleaf_common.storage import files
 
@@ -57,24 +57,24 @@ def join(
         load_recipe(settings.recipe)
     unfinished = [run.folder for run in season.seasons_in(home.runs)[-1:] if not run.concluded]
     classes = snapshot.stored_classes(unfinished)
-    collection = read_collection(photos, progress, name=invite.lab, crop=settings.crop, classes=classes)
+    dataset = read_dataset(photos, progress, name=invite.lab, crop=settings.crop, classes=classes)
     with home.claim():
         sent_openly = any(s.manifest and s.manifest.plan.epsilon is None for s in season.seasons_in(home.runs))
-        for line in (*_overview(collection, settings.crop), *disclosure(settings, sent_openly=sent_openly)):
+        for line in (*_overview(dataset, settings.crop), *disclosure(settings, sent_openly=sent_openly)):
             progress.note(line)
         if wants_local_heads and "local_heads" not in {*given, *home.membership.remembered}:
             settings = settings.model_copy(update={"local_heads": wants_local_heads()})
         home.remember(settings)
         connection = Connection(invite, lab_key(home.path))
         with connection.http:
-            return _take_part(connection, invite, home, collection, settings, progress, next_season=next_season)
+            return _take_part(connection, invite, home, dataset, settings, progress, next_season=next_season)
 
 
 def _take_part(
     connection: Connection,
     invite: Invite,
     home: Home,
-    collection: Collection,
+    dataset: Dataset,
     settings: LabSettings,
     progress: Progress,
     *,
@@ -83,7 +83,7 @@ def _take_part(
     log, last = SentLog(home.path), next(reversed(season.seasons_in(home.runs)), None)
     done = last if last and last.concluded and not next_season else None
     limit = _LOOK_FOR_NEWS_S if done else None if home.membership.lab else _FIRST_CONTACT_S
-    patience, standing = Patience(connection, progress, limit), None
+    patience, standing = Backoff(connection, progress, limit), None
     try:
         standing = admit(connection, invite, home, patience, log)
         while next_season and standing.finished:
@@ -100,8 +100,8 @@ def _take_part(
     assert current is not None
     if standing and not standing.finished:
         _introduce(standing, connection, progress)
-        collection = _check_names(collection, connection, patience, progress)
-        app = participation.prepare(home, current, standing, collection, settings, progress)
+        dataset = _check_names(dataset, connection, patience, progress)
+        app = participation.prepare(home, current, standing, dataset, settings, progress)
         Agent(connection, patience, standing.briefing, app, log, progress, lambda: current.concluded).run()
     if not current.concluded:
         raise FedleafError(
@@ -119,18 +119,18 @@ def _read_invite(path: Path) -> Invite:
     return files.parse(Invite, path.read_bytes(), path, remedy="Ask the coordinator for the invite again, as a file.")
 
 
-def _overview(collection: Collection, crop: str | None) -> list[str]:
-    crops = sorted({leaf_class.crop for leaf_class in collection.classes})
-    labels = ", ".join(leaf_class.label for leaf_class in collection.classes)
-    lines = [f"{collection.name}: crop {', '.join(crops)}; {len(collection.photos)} photos", f"  Classes: {labels}"]
+def _overview(dataset: Dataset, crop: str | None) -> list[str]:
+    crops = sorted({leaf_class.crop for leaf_class in dataset.classes})
+    labels = ", ".join(leaf_class.label for leaf_class in dataset.classes)
+    lines = [f"{dataset.name}: crop {', '.join(crops)}; {len(dataset.photos)} photos", f"  Classes: {labels}"]
     if crop and normalise(crop) not in map(normalise, crops):
         lines.append(f"  The crop {crop} is not used: lab.toml or the folders' names come first.")
     if UNSPECIFIED in crops:
         lines.append("  Without --crop, these classes match only those of other labs that give no crop.")
-    return [*lines, *(f"  {note}" for note in collection.remarks)]
+    return [*lines, *(f"  {note}" for note in dataset.remarks)]
 
 
-def _check_names(collection: Collection, connection: Connection, patience: Patience, progress: Progress) -> Collection:
+def _check_names(dataset: Dataset, connection: Connection, patience: Backoff, progress: Progress) -> Dataset:
     """A near miss never stops the lab: a server could otherwise test class names by who stays away."""
     while True:
         try:
@@ -138,14 +138,14 @@ def _check_names(collection: Collection, connection: Connection, patience: Patie
             break
         except FAULTS as error:
             patience.pause(error)
-    lines = [*near_misses.within(collection), *near_misses.against(collection, agreed)]
+    lines = [*near_misses.within(dataset), *near_misses.against(dataset, agreed)]
     for line in lines:
         progress.note(f"Check the names: {line}")
     if lines:
         progress.note("Names are fixed once the rounds begin. To change one, stop with Ctrl-C and join again.")
-    return replace(collection, name_notes=tuple(lines))
+    return replace(dataset, name_notes=tuple(lines))
 
 
-def _introduce(standing: Standing, connection: Connection, progress: Progress) -> None:
+def _introduce(standing: LabStatus, connection: Connection, progress: Progress) -> None:
     key = identity.fingerprint(identity.public_pem(connection.key))
     progress.note(f"Enrolled at {connection.address} as {standing.lab}, with key {key}.")

@@ -7,8 +7,8 @@ from functools import partial
 from flwr.clientapp import ClientApp
 
 from fedleaf_client.app import client_app
-from fedleaf_client.build import masker_for, releases_for
-from fedleaf_client.data.dataset import Collection, lab_name
+from fedleaf_client.build import dp_trainer_for, masker_for
+from fedleaf_client.data.dataset import Dataset, lab_name
 from fedleaf_client.deployment import policy, promotion, season
 from fedleaf_client.deployment.home import Home
 from fedleaf_client.deployment.season import RESULTS_FILE, Photos, Season
@@ -18,13 +18,13 @@ from fedleaf_client.export.trial import require_exportable
 from fedleaf_client.finalisation import MODEL_FILE, OUTCOME_FILE
 from fedleaf_client.lab import Lab
 from fedleaf_client.models.pretrained import checked_recipe
-from fedleaf_client.training.features import Stock, Workshop
-from fedleaf_client.training.trainer import Learner
-from fedleaf_common.config.ensemble_spec import design_for
+from fedleaf_client.training.features import BackbonePool, FeatureExtractor
+from fedleaf_client.training.trainer import LocalTrainer
+from fedleaf_common.config.ensemble_spec import spec_for
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.protocol.enrolment import Briefing, Standing
+from fedleaf_common.protocol.enrolment import LabStatus, RunConfig
 from fedleaf_common.protocol.messages import Finish
 from fedleaf_common.reports.page import render
 from fedleaf_common.results import LabOutcome, LabResult, Results
@@ -34,43 +34,43 @@ _REPORT_FILE = "report.html"
 
 
 def prepare(
-    home: Home, current: Season, standing: Standing, collection: Collection, settings: LabSettings, progress: Progress
+    home: Home, current: Season, standing: LabStatus, dataset: Dataset, settings: LabSettings, progress: Progress
 ) -> ClientApp:
     """Everything slow happens here, before the lab goes online."""
     briefing = standing.briefing
     begun = standing.begun or any(current.folder.glob("*.safetensors")) or current.concluded
     policy.check_rounds(briefing.rounds, settings)
-    recipe = _recipe(briefing, current.manifest.recipe if begun and current.manifest else None, collection, settings)
-    design = design_for(recipe, briefing.recipe)
-    if design.common or recipe == briefing.recipe:
+    recipe = _recipe(briefing, current.manifest.recipe if begun and current.manifest else None, dataset, settings)
+    spec = spec_for(recipe, briefing.recipe)
+    if spec.common or recipe == briefing.recipe:
         policy.check_recipe(briefing.recipe, settings)
     if recipe == briefing.recipe:
-        policy.check_preprocessing(recipe, collection.photos)
-    photos = season.photos_for(current, collection, begun=begun)
-    for note in photos.collection.notes[len(collection.notes) :]:
+        policy.check_preprocessing(recipe, dataset.photos)
+    photos = season.photos_for(current, dataset, begun=begun)
+    for note in photos.dataset.notes[len(dataset.notes) :]:
         progress.note(f"  {note}")
-    progress.note(f"Loading {', '.join(design.backbones)}")
-    workshop = Workshop(design, Stock(settings.for_run(briefing), home.path / "cache", progress))
-    season.set_up(current, briefing, workshop.plan, recipe, workshop.digests, photos, begun=begun)
-    learner = Learner(photos.collection, workshop, seed_name=lab_name(collection.root))
+    progress.note(f"Loading {', '.join(spec.backbones)}")
+    extractor = FeatureExtractor(spec, BackbonePool(settings.for_run(briefing), home.path / "cache", progress))
+    season.set_up(current, briefing, extractor.plan, recipe, extractor.digests, photos, begun=begun)
+    trainer = LocalTrainer(photos.dataset, extractor, seed_name=lab_name(dataset.root))
     accept = partial(home.peers.accept, pin_new=not settings.only_trusted_peers, progress=progress)
     if not current.concluded:
-        require_exportable(learner, progress)
+        require_exportable(trainer, progress)
     lab = Lab(
-        learner,
+        trainer,
         current.folder,
         Exporter(),
         progress,
         min_labs=settings.min_labs,
-        masker=masker_for(learner, briefing.digest, home=home.path, min_labs=settings.min_labs, accept=accept),
-        privacy=releases_for(learner, briefing.run_id, home=home.path, folder=current.folder),
-        on_finish=partial(_record, home, current, workshop, briefing, photos, progress),
+        masker=masker_for(trainer, briefing.digest, home=home.path, min_labs=settings.min_labs, accept=accept),
+        privacy=dp_trainer_for(trainer, briefing.run_id, home=home.path, folder=current.folder),
+        on_finish=partial(_record, home, current, extractor, briefing, photos, progress),
     )
     lab.require_whole_tracks()
-    views = [] if current.concluded else workshop.uncached(learner.views_needed())
+    views = [] if current.concluded else extractor.uncached(trainer.views_needed())
     with progress.bar("Caching trunk output", len(views)) as advance:
-        workshop.prepare(views, advance)
-    progress.note(f"Ready on {workshop.hardware}. The rounds ({briefing.rounds}) begin when enough labs are there.")
+        extractor.prepare(views, advance)
+    progress.note(f"Ready on {extractor.hardware}. The rounds ({briefing.rounds}) begin when enough labs are there.")
     return client_app(lambda context: lab, narrate=True)
 
 
@@ -89,17 +89,17 @@ def publish(home: Home, current: Season, progress: Progress) -> Results:
     return results
 
 
-def _recipe(briefing: Briefing, begun_with: Recipe | None, collection: Collection, settings: LabSettings) -> Recipe:
+def _recipe(briefing: RunConfig, begun_with: Recipe | None, dataset: Dataset, settings: LabSettings) -> Recipe:
     """The option, or else lab.toml's, or else the one that the run began with, or else the server's."""
-    own = settings.recipe or collection.recipe
+    own = settings.recipe or dataset.recipe
     return checked_recipe(own) if own else begun_with or briefing.recipe
 
 
 def _record(
     home: Home,
     current: Season,
-    workshop: Workshop,
-    briefing: Briefing,
+    extractor: FeatureExtractor,
+    briefing: RunConfig,
     photos: Photos,
     progress: Progress,
     request: Finish,
@@ -110,17 +110,15 @@ def _record(
         outcome = files.load(LabOutcome, current.folder / OUTCOME_FILE)
         results = Results(
             generated=False,
-            plan=workshop.plan,
-            recipe=workshop.design.common or workshop.design.own,
+            plan=extractor.plan,
+            recipe=extractor.spec.common or extractor.spec.own,
             continued=briefing.continued,
-            labs={
-                photos.collection.name: LabResult(**dict(outcome), **dict(request.traffic), shares_classes_with=None)
-            },
+            labs={photos.dataset.name: LabResult(**dict(outcome), **dict(request.traffic), shares_classes_with=None)},
             unfinished={},
             rounds=list(request.rounds),
             fusion=request.tuning,
             masked=True,
-            succession=promotion.compare(home.path, current.folder, photos.collection),
+            succession=promotion.compare(home.path, current.folder, photos.dataset),
         )
         files.write_atomically(current.folder / _REPORT_FILE, render(results).encode())
         files.save(current.folder / RESULTS_FILE, results)

@@ -4,28 +4,30 @@ import filecmp
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedleaf_client.data.dataset import Collection, Photo
+from fedleaf_client.data.dataset import Dataset, Photo
 from fedleaf_client.deployment.season import RESULTS_FILE, seasons_in
 from fedleaf_client.diagnosis.assessment import same_class
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.finalisation import HELD_OUT_FILE, MODEL_FILE, HeldOut
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.results import Results, Succession
+from fedleaf_common.results import ModelPromotion, Results
 from fedleaf_common.storage import files
 
 
-def compare(home: Path, folder: Path, collection: Collection) -> Succession | None:
+def compare(home: Path, folder: Path, dataset: Dataset) -> ModelPromotion | None:
     """Score the current model and the run's on validation photos that neither trained on. None without the first."""
     try:
         current = Model(home / MODEL_FILE)
     except FedleafError:
         return None
     held_out = files.load(HeldOut, folder / HELD_OUT_FILE).right
-    photos = [photo for photo in collection.on("validation") if photo.digest in held_out]
-    before = _right(current, collection, photos)
+    photos = [photo for photo in dataset.on("validation") if photo.digest in held_out]
+    before = _right(current, dataset, photos)
     now = sum(held_out[photo.digest] for photo in photos)
-    return Succession(replaced=bool(photos) and now >= before, photos=len(photos), right_before=before, right_now=now)
+    return ModelPromotion(
+        replaced=bool(photos) and now >= before, photos=len(photos), right_before=before, right_now=now
+    )
 
 
 def mend(home: Path, progress: Progress) -> None:
@@ -63,9 +65,9 @@ def opens(model: Path) -> bool:
     return True
 
 
-def _right(model: Model, collection: Collection, photos: Sequence[Photo]) -> int:
+def _right(model: Model, dataset: Dataset, photos: Sequence[Photo]) -> int:
     def is_right(photo: Photo) -> bool:
         answer = model.metadata.classes[model.probabilities(photo.path).argmax()]
-        return any(same_class(a, b) for a in answer.folders for b in collection.classes[photo.label].folders)
+        return any(same_class(a, b) for a in answer.folders for b in dataset.classes[photo.label].folders)
 
     return sum(map(is_right, photos))

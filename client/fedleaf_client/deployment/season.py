@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedleaf_client.data import snapshot, split
-from fedleaf_client.data.dataset import Collection, grouped
+from fedleaf_client.data.dataset import Dataset, grouped
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.protocol.enrolment import Briefing
+from fedleaf_common.protocol.enrolment import RunConfig
 from fedleaf_common.storage import files
 
 RESULTS_FILE = "results.json"
@@ -19,7 +19,7 @@ _MANIFEST = "run.json"
 class Manifest(files.Stored):
     """`photos` holds the digests of all files that the run began with, and `fingerprint` how it split them."""
 
-    briefing: Briefing
+    briefing: RunConfig
     plan: Plan
     recipe: Recipe
     pins: dict[str, str]
@@ -43,7 +43,7 @@ class Season:
 class Photos:
     """A run's split photos. `digests` are those of all its files, and `trained` those that it is first to train on."""
 
-    collection: Collection
+    dataset: Dataset
     digests: list[str]
     trained: Set[str]
 
@@ -54,30 +54,30 @@ def seasons_in(runs: Path) -> list[Season]:
     return sorted(seasons, key=lambda season: int(season.folder.name))
 
 
-def season_for(runs: Path, briefing: Briefing) -> Season:
+def season_for(runs: Path, briefing: RunConfig) -> Season:
     seasons = seasons_in(runs)
     own = [season for season in seasons if season.manifest and season.manifest.briefing == briefing]
     return own[-1] if own else Season(runs / f"{int(seasons[-1].folder.name) + 1 if seasons else 1:03}", None)
 
 
-def photos_for(season: Season, collection: Collection, *, begun: bool) -> Photos:
+def photos_for(season: Season, dataset: Dataset, *, begun: bool) -> Photos:
     """Split the photos. A run that has begun keeps its stored split, and goes on without photos added since."""
     stored = season.manifest if begun else None
     if stored:
-        collection = snapshot.only_listed(collection, set(stored.photos))
-    digests = sorted({photo.digest for photo in collection.photos})
-    (collection,) = grouped([collection])
+        dataset = snapshot.only_listed(dataset, set(stored.photos))
+    digests = sorted({photo.digest for photo in dataset.photos})
+    (dataset,) = grouped([dataset])
     others = [other.folder for other in seasons_in(season.folder.parent) if other.folder != season.folder]
     before = frozenset().union(*map(snapshot.load_trained, others))
-    (lab,), trained = split.separate([split.split(collection, snapshot.stored_sides(others))], before)
+    (lab,), trained = split.separate([split.split(dataset, snapshot.stored_sides(others))], before)
     if stored:
-        lab = snapshot.as_stored(lab, collection.photos, season.folder, snapshot.load_trained(season.folder))
+        lab = snapshot.as_stored(lab, dataset.photos, season.folder, snapshot.load_trained(season.folder))
     return Photos(lab, digests, trained - before)
 
 
 def set_up(
     season: Season,
-    briefing: Briefing,
+    briefing: RunConfig,
     plan: Plan,
     recipe: Recipe,
     pins: Mapping[str, str],
@@ -92,11 +92,11 @@ def set_up(
         recipe=recipe,
         pins=dict(pins),
         photos=photos.digests,
-        fingerprint=snapshot.fingerprint(photos.collection),
+        fingerprint=snapshot.fingerprint(photos.dataset),
     )
     stored = season.manifest
     if not (begun and stored):
-        snapshot.save_photos(season.folder, photos.collection)
+        snapshot.save_photos(season.folder, photos.dataset)
         snapshot.save_trained(season.folder, photos.trained)
         files.save(season.folder / _MANIFEST, wanted)
         return
@@ -109,5 +109,5 @@ def set_up(
             "in the next run."
         )
     if stored.fingerprint != wanted.fingerprint:
-        change = snapshot.what_changed(season.folder, photos.collection)
+        change = snapshot.what_changed(season.folder, photos.dataset)
         raise FedleafError(f"Photos have changed since this run began: {change}. Undo the change to resume.")

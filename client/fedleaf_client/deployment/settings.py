@@ -4,7 +4,7 @@ from pydantic import Field
 
 from fedleaf_common.config.settings import Machine, Privacy, Settings
 from fedleaf_common.config.user_files import validate
-from fedleaf_common.protocol.enrolment import Briefing
+from fedleaf_common.protocol.enrolment import RunConfig
 from fedleaf_common.secure_sum.terms import MIN_LABS
 
 REMEMBERED = {"crop", "local_heads", "epsilon", "delta", "only_trusted_peers"}
@@ -26,6 +26,6 @@ class LabSettings(Machine, Privacy):
     def min_labs(self) -> int:
         return 2 if self.allow_two_labs else MIN_LABS
 
-    def for_run(self, briefing: Briefing) -> Settings:
+    def for_run(self, briefing: RunConfig) -> Settings:
         own = self.model_dump(include=set(Settings.model_fields))
         return validate(Settings, own | {"rounds": briefing.rounds, "seed": briefing.seed}, "The server's settings")

@@ -42,20 +42,20 @@ def assess(model: Model, path: Path, progress: Progress) -> Assessment:
 def sample(model: Model, path: Path, progress: Progress) -> Sample:
     """Of a folder with a split, the test side or else the validation side. Never a photo known to be trained on."""
     classes = _classes(model)
-    source, filing = layout.read_layout(path, lambda name: bool(_matches(name, classes)))
-    root, side = source.top.path, next((side for side in _SCORED if side in filing.given), "train")
-    names = sorted({photo.spelling for photo in filing.photos if photo.side == side})
+    source, file_index = layout.read_layout(path, lambda name: bool(_matches(name, classes)))
+    root, side = source.top.path, next((side for side in _SCORED if side in file_index.given), "train")
+    names = sorted({photo.spelling for photo in file_index.photos if photo.side == side})
     unknown = [name for name in names if not _matches(name, classes)]
     if names and unknown == names:
         raise FedleafError(
             f"No class in {path} is one of the model's. Name its folders after these: {_listed(classes)}."
         )
-    labels = dict.fromkeys(filing.classes, -1)
+    labels = dict.fromkeys(file_index.classes, -1)
     labels |= {name: _label(name, classes, path) for name in names if name not in unknown}
     labels |= {name: label for label, name in enumerate(unknown, len(classes))}
-    photos, unread = read_photos(root, filing.photos, labels, progress)
+    photos, unread = read_photos(root, file_index.photos, labels, progress)
     progress.note(f"Scoring the {'' if side == 'train' else f'{side} '}photos of {path}.")
-    for note in (*filing.reading, *skipped_notes([*filing.skipped, *unread], root), *filing.notes):
+    for note in (*file_index.reading, *skipped_notes([*file_index.skipped, *unread], root), *file_index.notes):
         progress.note(one_line(note))
     offered = [photo for photo in photos if photo.side == side]
     if not any(photo.label < len(classes) for photo in offered):

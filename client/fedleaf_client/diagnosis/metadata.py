@@ -2,7 +2,7 @@
 
 from fedleaf_common.config.preprocessing import Preparation
 from fedleaf_common.fusion.rules import Fusion
-from fedleaf_common.results import Kind, Safeguards, Source
+from fedleaf_common.results import CalibrationInfo, Source, TrainingMode
 from fedleaf_common.storage.files import Checksummed, Record
 
 KEY = "fedleaf"
@@ -48,13 +48,13 @@ class Metadata(Checksummed):
     untrained: tuple[ModelClass, ...]
     size: int
     sure_from: float = 0.6
-    kind: Kind
+    kind: TrainingMode
     backbones: tuple[str, ...]
     fusion: Fusion
     generated: bool
     preparation: Preparation | None = None
     crops: tuple[str, ...] = ()
-    safeguards: Safeguards | None = None
+    safeguards: CalibrationInfo | None = None
     tested: Tested | None = None
     checksum: Checksum | None = None
     int8: bool = False

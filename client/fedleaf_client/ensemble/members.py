@@ -1,4 +1,4 @@
-"""A lab's members as the final fusion sees them: name anchors on a track's backbones, and its recipe's own heads."""
+"""A lab's members as the final fusion sees them: name anchors on trained backbones, and its recipe's own heads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedleaf_client.training.fitted_head import Classifier
-from fedleaf_client.training.state import Track
-from fedleaf_client.training.trainer import Learner
+from fedleaf_client.training.fitted_head import FittedHead
+from fedleaf_client.training.state import TrainingState
+from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.config.recipe import FusionRecipe
 from fedleaf_common.fusion import selection, tuning
 from fedleaf_common.fusion.rules import Fusion, fuse, with_borrowed
-from fedleaf_common.fusion.selection import Trial
+from fedleaf_common.fusion.selection import ScoredFusion
 from fedleaf_common.storage import files
 
 _VALIDATION = "validation"
@@ -34,73 +34,73 @@ class _Fitted(files.Stored):
 
     delivered: str | None
     layers: dict[str, tuple[int, ...]]
-    fusion: Trial | None
+    fusion: ScoredFusion | None
 
 
 class Ensemble:
-    def __init__(self, learner: Learner, track: Track, path: Path) -> None:
-        self.learner, self.track, self.design, self._path = learner, track, learner.workshop.design, path
+    def __init__(self, trainer: LocalTrainer, state: TrainingState, path: Path) -> None:
+        self.trainer, self.state, self.spec, self._path = trainer, state, trainer.extractor.spec, path
 
     @property
     def predictable(self) -> list[int]:
-        return self.track.log.predictable if self.design.anchored else self.learner.own
+        return self.state.log.predictable if self.spec.anchored else self.trainer.own
 
     @property
     def borrowed(self) -> Floats:
         """For each class, 1 if only other labs trained it, so that a fitted head cannot know it."""
-        unknown = set(self.predictable) - set(self.learner.own) if self.design.fits_heads else set()
-        return np.array([label in unknown for label in range(len(self.learner.anchors))], np.float32)
+        unknown = set(self.predictable) - set(self.trainer.own) if self.spec.fits_heads else set()
+        return np.array([label in unknown for label in range(len(self.trainer.anchors))], np.float32)
 
     @property
-    def own_fusion(self) -> Trial | None:
-        return self._stored[0].fusion if self.design.common else None
+    def own_fusion(self) -> ScoredFusion | None:
+        return self._stored[0].fusion if self.spec.common else None
 
     def fit(self) -> None:
         """Fit the own recipe's heads and choose its fusion, unless that is done for these backbones."""
-        design, learner, track = self.design, self.learner, self.track
-        done = self._path.exists() and self._stored[0].delivered == track.log.delivered
-        if done or not (design.fits_heads or design.common):
+        spec, trainer, state = self.spec, self.trainer, self.state
+        done = self._path.exists() and self._stored[0].delivered == state.log.delivered
+        if done or not (spec.fits_heads or spec.common):
             return
-        members = design.own_members if design.fits_heads else []
-        self.classifiers = {member.name: Classifier.fitted(learner, member, track.offsets) for member in members}
+        members = spec.own_members if spec.fits_heads else []
+        self.classifiers = {member.name: FittedHead.fitted(trainer, member, state.offsets) for member in members}
         arrays = {
             f"{name}/{key}": value.cpu().contiguous().numpy()
             for name, classifier in self.classifiers.items()
             for key, value in classifier.state_dict().items()
         }
         arrays[_VALIDATION] = np.array(
-            [c.probabilities(learner.validation) for c in self.classifiers.values()], np.float32
+            [c.probabilities(trainer.validation) for c in self.classifiers.values()], np.float32
         )
-        own = self._own(track.validation(), arrays[_VALIDATION])
-        names, truth = [member.name for member in design.own_members], self._truth(own)
+        own = self._own(state.validation(), arrays[_VALIDATION])
+        names, truth = [member.name for member in spec.own_members], self._truth(own)
         record = _Fitted(
-            delivered=track.log.delivered,
+            delivered=state.log.delivered,
             layers={name: classifier.layers for name, classifier in self.classifiers.items()},
-            fusion=choose_fusion(names, Scores(own, truth), design.own.fusion, learner) if design.common else None,
+            fusion=choose_fusion(names, Scores(own, truth), spec.own.fusion, trainer) if spec.common else None,
         )
         files.save_with_arrays(self._path, record, arrays)
         self._stored = record, arrays[_VALIDATION]
 
     @cached_property
-    def classifiers(self) -> dict[str, Classifier]:
-        if not self.design.fits_heads:
+    def classifiers(self) -> dict[str, FittedHead]:
+        if not self.spec.fits_heads:
             return {}
         (record, arrays), classifiers = files.load_with_arrays(_Fitted, self._path), {}
-        for member in self.design.own_members:
-            classifier = Classifier(self.learner, member, self.track.offsets, record.layers[member.name])
+        for member in self.spec.own_members:
+            classifier = FittedHead(self.trainer, member, self.state.offsets, record.layers[member.name])
             classifier.load_state_dict({k: torch.tensor(arrays[f"{member.name}/{k}"]) for k in classifier.state_dict()})
             classifiers[member.name] = classifier
         return classifiers
 
     def validation(self) -> Scores:
         """From weights that had not trained on these photos. Empty unless every member scored them."""
-        members = self._members(self.track.validation(), self._stored[1] if self.design.fits_heads else np.empty(0))
+        members = self._members(self.state.validation(), self._stored[1] if self.spec.fits_heads else np.empty(0))
         return Scores(members, self._truth(members))
 
     def test(self) -> Scores:
-        photos = self.learner.collection.on("test")
+        photos = self.trainer.dataset.on("test")
         fitted = np.array([classifier.probabilities(photos, exact=True) for classifier in self.classifiers.values()])
-        return Scores(self._members(self.track.test(self.design.anchored), fitted), self.learner.truth(photos))
+        return Scores(self._members(self.state.test(self.spec.anchored), fitted), self.trainer.truth(photos))
 
     @cached_property
     def _stored(self) -> tuple[_Fitted, Floats]:
@@ -109,23 +109,21 @@ class Ensemble:
 
     def _own(self, anchored: dict[str, Floats], fitted: Floats) -> Floats:
         return (
-            fitted.astype(float)
-            if self.design.fits_heads
-            else np.array([anchored[n] for n in self.design.own_backbones])
+            fitted.astype(float) if self.spec.fits_heads else np.array([anchored[n] for n in self.spec.own_backbones])
         )
 
     def _members(self, anchored: dict[str, Floats], fitted: Floats) -> Floats:
         own, trial = self._own(anchored, fitted), self.own_fusion
         if trial is None:
             return own
-        common = np.array([anchored[name] for name in self.design.common_backbones])
+        common = np.array([anchored[name] for name in self.spec.common_backbones])
         return np.array([*common, with_borrowed(fuse(trial.fusion, own)[: common.shape[1]], common, self.borrowed)])
 
     def _truth(self, probabilities: Floats) -> Integers:
-        return self.learner.truth(self.learner.validation)[: probabilities.shape[1]]
+        return self.trainer.truth(self.trainer.validation)[: probabilities.shape[1]]
 
 
-def choose_fusion(members: Sequence[str], scores: Scores, recipe: FusionRecipe, learner: Learner) -> Trial:
+def choose_fusion(members: Sequence[str], scores: Scores, recipe: FusionRecipe, trainer: LocalTrainer) -> ScoredFusion:
     """On the lab's own validation photos. So few cannot prove tuned weights better, so only a named rule is tuned."""
 
     def count(candidates: Sequence[Fusion]) -> Integers:
@@ -134,5 +132,5 @@ def choose_fusion(members: Sequence[str], scores: Scores, recipe: FusionRecipe, 
     fixed = selection.fixed_candidates(members, selection.member_sums(scores.probabilities, scores.truth))
     trials = selection.trials_of(fixed, count(list(fixed.values())))
     if recipe.rule != "auto":
-        trials += tuning.tune_weights(trials, count, recipe, learner.workshop.plan.seed)
+        trials += tuning.tune_weights(trials, count, recipe, trainer.extractor.plan.seed)
     return selection.choose(trials, recipe.rule)

@@ -11,11 +11,11 @@ from fedleaf_common.fusion import calibration
 from fedleaf_common.fusion.rules import Fusion, fuse
 from fedleaf_common.metrics import significance
 from fedleaf_common.reports.evaluation import evaluate
-from fedleaf_common.results import Choice, Difference, Kind, Reason, TestResult
+from fedleaf_common.results import Choice, Difference, Reason, TestResult, TrainingMode
 
 
 @dataclass(frozen=True)
-class Contender:
+class CalibratedEnsemble:
     """A way to answer from the members' scores. `columns` are the classes that it can answer."""
 
     fusion: Fusion
@@ -23,7 +23,7 @@ class Contender:
     temperature: float
 
     @classmethod
-    def calibrated(cls, fusion: Fusion, columns: list[int], validation: Scores, usual: float) -> "Contender":
+    def calibrated(cls, fusion: Fusion, columns: list[int], validation: Scores, usual: float) -> "CalibratedEnsemble":
         known = np.isin(validation.truth, columns)
         members, truth = validation.probabilities[:, known][..., columns], validation.truth[known]
         return cls(
@@ -46,7 +46,7 @@ def choose(federated: Flags, alone: Flags | None, *, gains_classes: bool) -> Cho
     `gains_classes` means that only the federated model knows some of the classes that the lab wants.
     """
     wins, losses = significance.disagreements(federated, alone) if alone is not None and len(federated) else (0, 0)
-    exported: Kind = "federated"
+    exported: TrainingMode = "federated"
     reason: Reason = "too_close"
     if alone is None:
         reason = "not_compared"
@@ -62,8 +62,8 @@ def choose(federated: Flags, alone: Flags | None, *, gains_classes: bool) -> Cho
 
 
 def test_result(
-    answers: Mapping[Kind, Floats],
-    sure: Mapping[Kind, Flags],
+    answers: Mapping[TrainingMode, Floats],
+    sure: Mapping[TrainingMode, Flags],
     federated: Scores,
     fusions: Mapping[str, Fusion],
     labels: Sequence[str],

@@ -14,7 +14,7 @@ from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble.members import Ensemble
 from fedleaf_client.export import tracing
 from fedleaf_client.export.graph import Branch, Graph, Junction
-from fedleaf_client.export.outputs import Answer
+from fedleaf_client.export.outputs import OutputModule
 from fedleaf_client.imaging.views import PLAIN
 from fedleaf_client.models import partial_layers, pooling
 from fedleaf_client.training.trainer import Offsets
@@ -33,14 +33,16 @@ class Exporter:
     def __init__(self) -> None:
         self._last: dict[object, onnx.ModelProto] = {}
 
-    def export(self, path: Path, ensemble: Ensemble, graph: Graph, answer: Answer, metadata: Metadata) -> float:
+    def export(self, path: Path, ensemble: Ensemble, graph: Graph, answer: OutputModule, metadata: Metadata) -> float:
         """Write the model. Returns the largest gap in probability between it and training, on a few photo files."""
-        learner = ensemble.learner
-        check = learner.collection.on("train")[:_CHECK_PHOTOS]
-        if prepared := graph.viewers.get(PREPARED_INPUT):
+        trainer = ensemble.trainer
+        check = trainer.dataset.on("train")[:_CHECK_PHOTOS]
+        if prepared := graph.transforms.get(PREPARED_INPUT):
             metadata = metadata.model_copy(update={"preparation": prepared.preparation})
-        pixels = {name: np.stack([viewer.pixels(p, PLAIN) for p in check]) for name, viewer in graph.viewers.items()}
-        model, expected = self.convert(graph, answer, ensemble.track.offsets, pixels, learner.workshop.hardware.device)
+        pixels = {
+            name: np.stack([transform.pixels(p, PLAIN) for p in check]) for name, transform in graph.transforms.items()
+        }
+        model, expected = self.convert(graph, answer, ensemble.state.offsets, pixels, trainer.extractor.hardware.device)
         unchecked = path.with_name(f".{path.name}.unchecked")
         files.write_atomically(unchecked, model_file.sealed(model, metadata))
         exported = Model(unchecked)
@@ -52,7 +54,7 @@ class Exporter:
         return gap
 
     def convert(
-        self, graph: Graph, answer: Answer, offsets: Offsets, pixels: Mapping[str, Pixels], device: torch.device
+        self, graph: Graph, answer: OutputModule, offsets: Offsets, pixels: Mapping[str, Pixels], device: torch.device
     ) -> tuple[onnx.ModelProto, Floats]:
         """The ONNX graph, and PyTorch's probabilities for each input's `pixels`."""
         for tap in graph.taps:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from fedleaf_client.diagnosis.metadata import INPUT, PREPARED_INPUT
 from fedleaf_client.ensemble.members import Ensemble
-from fedleaf_client.imaging.views import Viewer
+from fedleaf_client.imaging.views import ViewTransform
 from fedleaf_client.models import pooling
 from fedleaf_client.models.backbone import Backbone
-from fedleaf_client.training.pipeline import Wing
+from fedleaf_client.training.pipeline import DataPipeline
 from fedleaf_common.classes.names import ANCHOR_WIDTH
 from fedleaf_common.config.ensemble_spec import OWN
 from fedleaf_common.config.preprocessing import LeafCrop
@@ -119,40 +119,40 @@ class _OwnRecipe(nn.Module):
 
 
 class Graph(NamedTuple):
-    """`viewers` make each input's pixels. For `unplaced`, see `Junction`."""
+    """`transforms` make each input's pixels. For `unplaced`, see `Junction`."""
 
     taps: list[Tap]
     unplaced: str | None
     members: Members
-    viewers: dict[str, Viewer]
+    transforms: dict[str, ViewTransform]
 
 
 def graph_of(ensemble: Ensemble, fusion: Fusion) -> Graph:
     """A member whose weight is zero is left out."""
-    learner, design, columns = ensemble.learner, ensemble.design, ensemble.predictable
-    plain = (learner.common_wing or learner.own_wing).viewer.preparation.model_copy(update={"stages": ()})
+    trainer, spec, columns = ensemble.trainer, ensemble.spec, ensemble.predictable
+    plain = (trainer.common_pipeline or trainer.own_pipeline).transform.preparation.model_copy(update={"stages": ()})
     taps: list[Tap] = []
-    viewers: dict[str, Viewer] = {}
+    transforms: dict[str, ViewTransform] = {}
 
-    def tap(names: Sequence[str], wing: Wing, *, projected: bool, tail: nn.Module | None = None) -> slice:
-        start, source = _width(taps), INPUT if wing.viewer.preparation == plain else PREPARED_INPUT
-        viewers[source] = wing.viewer
-        taps.extend(Tap(name, learner.workshop.backbones[name], source, projected, tail) for name in names)
+    def tap(names: Sequence[str], pipeline: DataPipeline, *, projected: bool, tail: nn.Module | None = None) -> slice:
+        start, source = _width(taps), INPUT if pipeline.transform.preparation == plain else PREPARED_INPUT
+        transforms[source] = pipeline.transform
+        taps.extend(Tap(name, trainer.extractor.backbones[name], source, projected, tail) for name in names)
         return slice(start, _width(taps))
 
     @cache
     def member(name: str, *, own: bool) -> nn.Module:
         if name == OWN and ensemble.own_fusion:
-            answer = fused([m.name for m in design.own_members], ensemble.own_fusion.fusion, own=True)
-            common = [member(backbone, own=False) for backbone in design.common_backbones if ensemble.borrowed.any()]
+            answer = fused([m.name for m in spec.own_members], ensemble.own_fusion.fusion, own=True)
+            common = [member(backbone, own=False) for backbone in spec.common_backbones if ensemble.borrowed.any()]
             return _OwnRecipe(answer, common, torch.from_numpy(ensemble.borrowed[columns]))
-        if own and design.fits_heads:
+        if own and spec.fits_heads:
             classifier = ensemble.classifiers[name]
-            span = tap(classifier.member.backbones, learner.own_wing, projected=False, tail=classifier.tail)
-            return Member(span, classifier.head, torch.tensor(np.equal.outer(learner.own, columns)).float())
+            span = tap(classifier.member.backbones, trainer.own_pipeline, projected=False, tail=classifier.tail)
+            return Member(span, classifier.head, torch.tensor(np.equal.outer(trainer.own, columns)).float())
         rows = nn.Linear(ANCHOR_WIDTH, len(columns), bias=False)
-        rows.weight.data = torch.from_numpy(ensemble.track.heads.get(name, learner.anchors)[columns])
-        return Member(tap([name], learner.wing_of(name), projected=True), rows, torch.eye(len(columns)))
+        rows.weight.data = torch.from_numpy(ensemble.state.heads.get(name, trainer.anchors)[columns])
+        return Member(tap([name], trainer.pipeline_of(name), projected=True), rows, torch.eye(len(columns)))
 
     def fused(names: Sequence[str], rule: Fusion, *, own: bool) -> Members:
         used = [i for i, weight in enumerate(rule.weights) if weight or not any(rule.weights)]
@@ -160,9 +160,11 @@ def graph_of(ensemble: Ensemble, fusion: Fusion) -> Graph:
         kept = rule.model_copy(update={field: tuple(values[i] for i in used) for field, values in lists.items()})
         return Members([member(names[i], own=own) for i in used], kept)
 
-    members = fused(design.members, fusion, own=design.common is None)
-    cropped = len(viewers) > 1 and any(isinstance(s, LeafCrop) for s in viewers[PREPARED_INPUT].preparation.stages)
-    return Graph(taps, PREPARED_INPUT if cropped else None, members.eval(), viewers)
+    members = fused(spec.members, fusion, own=spec.common is None)
+    cropped = len(transforms) > 1 and any(
+        isinstance(s, LeafCrop) for s in transforms[PREPARED_INPUT].preparation.stages
+    )
+    return Graph(taps, PREPARED_INPUT if cropped else None, members.eval(), transforms)
 
 
 def _width(taps: Sequence[Tap]) -> int:

@@ -17,18 +17,18 @@ from fedleaf_common.arrays import Floats, Integers
 _MAX_PHOTOS = 800
 
 
-class Acquaintance:
+class OodDetector:
     """Fitted on a lab's training and validation photos. `limits` has a distance for each of the model's classes."""
 
     def __init__(self, ensemble: Ensemble, graph: Graph) -> None:
         self._ensemble, self._graph = ensemble, graph
-        learner = ensemble.learner
-        photos = _even_sample([*learner.collection.on("train"), *learner.validation])
+        trainer = ensemble.trainer
+        photos = _even_sample([*trainer.dataset.on("train"), *trainer.validation])
         groups = np.unique([photo.group for photo in photos], return_inverse=True)[1]
-        self.known = ood_statistics.fit(self._signatures(photos, exact=False), learner.truth(photos), groups)
+        self.known = ood_statistics.fit(self._signatures(photos, exact=False), trainer.truth(photos), groups)
         self.photos = len(photos) if self.known else 0
         own, unseen = (self.known.limit, self.known.unseen_limit) if self.known else (1, 1)
-        self.limits: Floats = np.where(np.isin(ensemble.predictable, learner.own), own, unseen).astype(np.float32)
+        self.limits: Floats = np.where(np.isin(ensemble.predictable, trainer.own), own, unseen).astype(np.float32)
 
     def strangeness(self, photos: Sequence[Photo], answers: Integers) -> Floats:
         """As the exported model gives it. `answers` index the lab's classes."""
@@ -41,12 +41,12 @@ class Acquaintance:
         return [self._signature(tap, photos, exact) for tap in self._graph.taps]
 
     def _signature(self, tap: Tap, photos: Sequence[Photo], exact: bool) -> Floats:
-        workshop = self._ensemble.learner.workshop
-        views = [View(self._graph.viewers[tap.input], photo, exact=exact) for photo in photos]
+        extractor = self._ensemble.trainer.extractor
+        views = [View(self._graph.transforms[tap.input], photo, exact=exact) for photo in photos]
         if tap.signs_by_trunk:
-            return workshop.mapped(tap.name, views, lambda x: pooling.moments(x.float()), "moments" if exact else "")
-        tap.backbone.load_offset(self._ensemble.track.offsets[tap.name])
-        return workshop.mapped(tap.name, views, lambda features: tap.used_tail(features.float()))
+            return extractor.mapped(tap.name, views, lambda x: pooling.moments(x.float()), "moments" if exact else "")
+        tap.backbone.load_offset(self._ensemble.state.offsets[tap.name])
+        return extractor.mapped(tap.name, views, lambda features: tap.used_tail(features.float()))
 
 
 def _even_sample(photos: Sequence[Photo]) -> list[Photo]:

@@ -22,7 +22,7 @@ _ACCEPTED_UNSEEN = 0.9
 _WIDEST_UNSEEN = 2
 
 
-class Cloud(NamedTuple):
+class LowRankGaussian(NamedTuple):
     """One backbone's features. Along the `axes`, distance is shrunk by as much as the photos vary more there."""
 
     mean: Any
@@ -32,15 +32,15 @@ class Cloud(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Familiarity:
+class OodStatistics:
     """`limit` is the distance that own photos rarely pass, and `unseen_limit` that for a class with no photos here."""
 
-    clouds: tuple[Cloud, ...]
+    clouds: tuple[LowRankGaussian, ...]
     limit: float
     unseen_limit: float
 
 
-def distance(clouds: Sequence[Cloud], signatures: Sequence[Any], xp: Any = np) -> Any:
+def distance(clouds: Sequence[LowRankGaussian], signatures: Sequence[Any], xp: Any = np) -> Any:
     """For each photo, the geometric mean over the backbones of its squared distance."""
     logs = []
     for cloud, signature in zip(clouds, signatures, strict=True):
@@ -49,7 +49,7 @@ def distance(clouds: Sequence[Cloud], signatures: Sequence[Any], xp: Any = np) -
     return xp.exp(sum(logs) / len(logs))
 
 
-def fit(signatures: Sequence[Floats], labels: Integers, groups: Integers) -> Familiarity | None:
+def fit(signatures: Sequence[Floats], labels: Integers, groups: Integers) -> OodStatistics | None:
     """None for too few photos. Each limit comes from photos that were left out: by group, and by whole class."""
     count = len(labels)
     if count < MIN_PHOTOS:
@@ -64,14 +64,14 @@ def fit(signatures: Sequence[Floats], labels: Integers, groups: Integers) -> Fam
     limit = float(np.quantile(left_out(folds, MIN_PHOTOS // 2), _ACCEPTED))
     by_class = left_out(np.unique(labels, return_inverse=True)[1] % _FOLDS, MIN_PHOTOS) or [limit]
     unseen = np.clip(np.quantile(by_class, _ACCEPTED_UNSEEN), limit, _WIDEST_UNSEEN * limit)
-    return Familiarity(_clouds(signatures, np.ones(count, bool)), limit, float(unseen))
+    return OodStatistics(_clouds(signatures, np.ones(count, bool)), limit, float(unseen))
 
 
-def _clouds(signatures: Sequence[Floats], rows: Flags) -> tuple[Cloud, ...]:
+def _clouds(signatures: Sequence[Floats], rows: Flags) -> tuple[LowRankGaussian, ...]:
     return tuple(_cloud(signature[rows].astype(float)) for signature in signatures)
 
 
-def _cloud(points: Floats) -> Cloud:
+def _cloud(points: Floats) -> LowRankGaussian:
     """A stray picture is left out, and so is any axis that rests mostly on one photo."""
     remoteness = (((points - np.median(points, 0)) / _spread(points)) ** 2).mean(1)
     points = points[remoteness <= _STRAY * np.median(remoteness)]
@@ -82,7 +82,7 @@ def _cloud(points: Floats) -> Cloud:
     rest = variances[~kept].sum() / (points.shape[1] - kept.sum())
     # An axis of zeros changes nothing, and spares the graph an empty matrix.
     shrink, axes = np.append(1 - np.sqrt(rest / variances[kept]), 0), np.pad(axes[kept], ((0, 1), (0, 0)))
-    return Cloud(*(part.astype(np.float32) for part in (mean, spread * np.sqrt(rest), axes, shrink)))
+    return LowRankGaussian(*(part.astype(np.float32) for part in (mean, spread * np.sqrt(rest), axes, shrink)))
 
 
 def _spread(points: Floats) -> Floats:

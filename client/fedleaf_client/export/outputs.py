@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fedleaf_client.diagnosis.metadata import HEAT_SIDE
 from fedleaf_client.export import ood_statistics
 from fedleaf_client.export.graph import Members
-from fedleaf_client.export.ood_statistics import Cloud, Familiarity
+from fedleaf_client.export.ood_statistics import LowRankGaussian, OodStatistics
 from fedleaf_client.models import pooling
 from fedleaf_common.arrays import Floats
 from fedleaf_common.fusion import calibration
@@ -14,13 +14,13 @@ from fedleaf_common.fusion import calibration
 ALL_STRANGE = 2.0
 
 
-class Answer(nn.Module):
+class OutputModule(nn.Module):
     """`limits` holds, for each class, the distance at which a photo with that answer has a strangeness of 1."""
 
-    def __init__(self, members: Members, temperature: float, known: Familiarity | None, limits: Floats) -> None:
+    def __init__(self, members: Members, temperature: float, known: OodStatistics | None, limits: Floats) -> None:
         super().__init__()
         self.members, self.temperature, self.limits = members, temperature, torch.from_numpy(limits)
-        self.clouds = [Cloud(*map(torch.from_numpy, cloud)) for cloud in known.clouds] if known else []
+        self.clouds = [LowRankGaussian(*map(torch.from_numpy, cloud)) for cloud in known.clouds] if known else []
 
     def forward(self, body: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         values, *signatures = body

@@ -13,8 +13,8 @@ from fedleaf_client.data.scanning import cache_folder
 from fedleaf_client.diagnosis.metadata import INPUT, OUTPUTS
 from fedleaf_client.export.exporter import TOLERANCE, Exporter
 from fedleaf_client.export.graph import Graph, Member, Members, Tap
-from fedleaf_client.export.outputs import Answer
-from fedleaf_client.training.trainer import Learner
+from fedleaf_client.export.outputs import OutputModule
+from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.classes.names import ANCHOR_WIDTH
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.fusion.rules import soft_vote
@@ -25,23 +25,23 @@ _CLASSES = 3
 _passed: set[str] = set()
 
 
-def require_exportable(learner: Learner, progress: Progress) -> None:
+def require_exportable(trainer: LocalTrainer, progress: Progress) -> None:
     """Raise FedleafError unless the lab's backbones export. A pass is remembered until they or the libraries change."""
-    workshop = learner.workshop
+    extractor = trainer.extractor
     versions = [*(f"{name} {version(name)}" for name in _LIBRARIES), f"onnxruntime {onnxruntime.__version__}"]
-    subject = hashlib.sha256(ascii((version("fedleaf"), versions, workshop.digests)).encode()).hexdigest()
+    subject = hashlib.sha256(ascii((version("fedleaf"), versions, extractor.digests)).encode()).hexdigest()
     mark = cache_folder() / "exports" / subject
     if subject in _passed or mark.exists():
         return
     progress.note("Checking, once for this recipe and these libraries, that the model can be exported")
     try:
-        gap = workshop.within_memory(lambda: _trial_gap(learner))
+        gap = extractor.within_memory(lambda: _trial_gap(trainer))
         if not gap <= TOLERANCE:
             raise ArithmeticError(f"onnxruntime differs from PyTorch by {gap:.2g}")
     except Exception as error:  # The exporter's and onnxruntime's errors share no narrower base class.
         cause = str(error).strip().partition("\n")[0][:200]
         raise FedleafError(
-            f"{', '.join(workshop.backbones)} cannot be exported to ONNX with {', '.join(versions)} ({cause}). "
+            f"{', '.join(extractor.backbones)} cannot be exported to ONNX with {', '.join(versions)} ({cause}). "
             f"Run `pip install --upgrade torchvision onnxruntime {' '.join(_LIBRARIES)}`, or choose another recipe."
         ) from error
     _passed.add(subject)
@@ -50,23 +50,23 @@ def require_exportable(learner: Learner, progress: Progress) -> None:
         mark.touch()
 
 
-def _trial_gap(learner: Learner) -> float:
+def _trial_gap(trainer: LocalTrainer) -> float:
     """Export the backbones under a random head. Returns the largest gap in probability between ONNX and PyTorch."""
-    workshop = learner.workshop
+    extractor = trainer.extractor
     rng = np.random.default_rng(0)
     members, offsets = [], {}
-    for number, (name, backbone) in enumerate(workshop.backbones.items()):
+    for number, (name, backbone) in enumerate(extractor.backbones.items()):
         offsets[name] = np.zeros(backbone.pin.length, np.float32)
         projection = offsets[name][backbone.pin.parts["projection"]]
         projection += rng.normal(0, 1e-3, len(projection))
         head = nn.Linear(ANCHOR_WIDTH, _CLASSES)
         members.append(Member(slice(number * ANCHOR_WIDTH, (number + 1) * ANCHOR_WIDTH), head, torch.eye(_CLASSES)))
-    taps = [Tap(name, backbone, INPUT, True) for name, backbone in workshop.backbones.items()]
+    taps = [Tap(name, backbone, INPUT, True) for name, backbone in extractor.backbones.items()]
     graph = Graph(taps, None, Members(members, soft_vote(len(members))), {})
-    answer = Answer(graph.members, 1.0, None, np.ones(_CLASSES, np.float32))
-    size = learner.own_wing.viewer.preparation.size
+    answer = OutputModule(graph.members, 1.0, None, np.ones(_CLASSES, np.float32))
+    size = trainer.own_pipeline.transform.preparation.size
     pixels = rng.integers(256, size=(2, size, size, 3), dtype=np.uint8)
-    model, expected = Exporter().convert(graph, answer, offsets, {INPUT: pixels}, workshop.hardware.device)
+    model, expected = Exporter().convert(graph, answer, offsets, {INPUT: pixels}, extractor.hardware.device)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

@@ -11,7 +11,7 @@ from fedleaf_client.data.decoding.decode import FULL_SIZE, UnreadablePhotoError,
 from fedleaf_client.data.labels import folders
 from fedleaf_client.imaging import encoding, out_folder, overlays
 from fedleaf_client.imaging.segmentation import Doubt, segment
-from fedleaf_common.config.preprocessing import Method
+from fedleaf_common.config.preprocessing import Segmenter
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 
@@ -32,7 +32,7 @@ class Segmented:
 
 
 def segment_all(
-    paths: Iterable[Path], out: Path, method: Method, progress: Progress
+    paths: Iterable[Path], out: Path, method: Segmenter, progress: Progress
 ) -> tuple[list[Segmented], list[FedleafError]]:
     """A file that cannot be read costs only its own mask."""
     paths, done = list(paths), []
@@ -54,7 +54,7 @@ def segment_all(
     return done, unread
 
 
-def _write_pictures(picture: Image.Image, method: Method, out: Path, stem: str) -> tuple[float | None, Doubt | None]:
+def _write_pictures(picture: Image.Image, method: Segmenter, out: Path, stem: str) -> tuple[float | None, Doubt | None]:
     pixels = np.asarray(picture)
     found = segment(pixels, method)
     mask = overlays.mask_of(found).resize(picture.info[FULL_SIZE], Image.Resampling.NEAREST)

@@ -14,7 +14,7 @@ from PIL import Image
 
 from fedleaf_client.imaging import clustering, filters
 from fedleaf_common.arrays import Flags, Floats, Pixels
-from fedleaf_common.config.preprocessing import Clustering, Method
+from fedleaf_common.config.preprocessing import Clustering, Segmenter
 
 BACKGROUND, LEAF, LESION = 0, 1, 2
 WORKING_SIDE = 512
@@ -64,7 +64,7 @@ class Segmentation:
         return None if self.doubt else float((self.labels == LESION).sum() / (self.labels != BACKGROUND).sum())
 
 
-def segment(pixels: Pixels, method: Method = "ahkm-fcm", settings: Clustering | None = None) -> Segmentation:
+def segment(pixels: Pixels, method: Segmenter = "ahkm-fcm", settings: Clustering | None = None) -> Segmentation:
     """A large picture is worked on at WORKING_SIDE, and its labels are scaled back up."""
     small, settings = _shrunk(pixels), settings or Clustering()
     colours = _cielab(small)
@@ -76,7 +76,7 @@ def segment(pixels: Pixels, method: Method = "ahkm-fcm", settings: Clustering | 
     return Segmentation(np.asarray(labels), _doubt(small, colours, leaf, lesions))
 
 
-def find_leaf(pixels: Pixels, method: Method = "ahkm-fcm", settings: Clustering | None = None) -> Flags | None:
+def find_leaf(pixels: Pixels, method: Segmenter = "ahkm-fcm", settings: Clustering | None = None) -> Flags | None:
     """The leaf alone, lesions included."""
     small = _shrunk(pixels)
     leaf = _find_leaf(small, _cielab(small), method, settings or Clustering())
@@ -95,11 +95,11 @@ def _cielab(pixels: Pixels) -> Floats:
     return np.asarray(cv2.cvtColor(filters.to_floats(smooth), cv2.COLOR_RGB2Lab), np.float32)
 
 
-def _find_leaf(pixels: Pixels, colours: Floats, method: Method, settings: Clustering) -> Flags | None:
+def _find_leaf(pixels: Pixels, colours: Floats, method: Segmenter, settings: Clustering) -> Flags | None:
     if min(pixels.shape[:2]) < 16:
         return None
     chroma = np.ascontiguousarray(colours[..., 1:])
-    finders: dict[Method, Callable[[], Flags]] = {
+    finders: dict[Segmenter, Callable[[], Flags]] = {
         "ahkm-fcm": lambda: _with_dead_tissue(pixels, _by_clusters(chroma, settings)),
         "adaptive": lambda: _by_local_threshold(chroma),
         "otsu": lambda: _by_otsu(chroma),
@@ -210,7 +210,7 @@ def _touching(mask: Flags, other: Flags) -> Flags:
     return np.asarray((np.bincount(blobs[mask & other], minlength=count) > 0).take(blobs.astype(np.intp)))
 
 
-def _find_lesions(colours: Floats, leaf: Flags, method: Method, settings: Clustering) -> Flags:
+def _find_lesions(colours: Floats, leaf: Flags, method: Segmenter, settings: Clustering) -> Flags:
     """Lesions are yellower or redder in hue than the healthy tissue. The offset calms the hue of dull pixels."""
     hue = np.degrees(np.arctan2(colours[..., 1], np.maximum(colours[..., 2], 0) + 10))
     inner = _eroded(leaf, _EDGE)

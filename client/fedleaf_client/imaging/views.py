@@ -21,7 +21,7 @@ from fedleaf_common.seeds import derive_seed
 PLAIN = 0
 
 
-class Viewer:
+class ViewTransform:
     """One recipe's way of showing photos to its `backbones`."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Viewer:
 class View(NamedTuple):
     """An `exact` view is computed in float32 throughout, as the exported model will compute it."""
 
-    viewer: Viewer
+    transform: ViewTransform
     photo: Photo
     number: int = PLAIN
     exact: bool = False

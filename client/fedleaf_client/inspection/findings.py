@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedleaf_client.data import near_misses, split
-from fedleaf_client.data.dataset import Collection, Photo, collect, grouped, training_problem
+from fedleaf_client.data.dataset import Dataset, Photo, collect, grouped, training_problem
 from fedleaf_client.data.labels import folders
 from fedleaf_client.data.labels.file_index import Side
 from fedleaf_client.data.labels.layout import read_layout
@@ -59,12 +59,12 @@ class Findings(Stored):
 @dataclass(frozen=True)
 class Inspection:
     findings: Findings
-    collection: Collection
+    dataset: Dataset
 
 
 def inspect(path: Path, crop: str | None, agreed: Sequence[AgreedClass], progress: Progress) -> Inspection:
-    source, filing = read_layout(path)
-    read = collect(source, filing, progress, crop=crop)
+    source, file_index = read_layout(path)
+    read = collect(source, file_index, progress, crop=crop)
     problem = training_problem(read, source)
     if not read.photos and not read.skipped:
         raise FedleafError(problem)

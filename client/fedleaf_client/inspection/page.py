@@ -30,7 +30,7 @@ def place_for(photos: Path, out: Path | None) -> Path:
 
 
 def render(inspection: Inspection) -> str:
-    lab = inspection.collection
+    lab = inspection.dataset
     photos = {folders.shown(photo.path, lab.root): photo for photo in lab.photos}
     samples: dict[str, list[str]] = defaultdict(list)
     labels = defaultdict(list)

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
-from fedleaf_client.data.dataset import Collection, Photo
+from fedleaf_client.data.dataset import Dataset, Photo
 from fedleaf_client.data.decoding.decode import to_input
 from fedleaf_client.imaging import filters, overlays, preparation
 from fedleaf_client.imaging.segmentation import segment
-from fedleaf_client.imaging.views import Viewer
+from fedleaf_client.imaging.views import ViewTransform
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.errors import FedleafError
 
@@ -21,11 +21,11 @@ _AUGMENTED = 2
 _MARK = "fedleaf preview"
 
 
-def preview(collection: Collection, recipe: Recipe, count: int) -> bytes:
+def preview(dataset: Dataset, recipe: Recipe, count: int) -> bytes:
     """A PNG with a row for each photo. Its last column is what `fedleaf segment` finds, whatever the recipe."""
-    photos = collection.on("train")
-    viewer = Viewer(preparation.tuned_on(recipe.preparation, photos, 0), recipe.augmentation, 0, ())
-    rows = [_row(photo, viewer, recipe) for photo in _from_each_class(photos, count)]
+    photos = dataset.on("train")
+    transform = ViewTransform(preparation.tuned_on(recipe.preparation, photos, 0), recipe.augmentation, 0, ())
+    rows = [_row(photo, transform, recipe) for photo in _from_each_class(photos, count)]
     sheet = Image.new("RGB", (_GAP + len(rows[0]) * (_CELL + _GAP), _GAP + len(rows) * (_CELL + _CAPTION)), "white")
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
     for y, row in enumerate(rows):
@@ -52,11 +52,11 @@ def _from_each_class(photos: Sequence[Photo], count: int) -> list[Photo]:
     return [own[turn] for turn in range(count) for own in classes if turn < len(own)][:count]
 
 
-def _row(photo: Photo, viewer: Viewer, recipe: Recipe) -> list[tuple[str, Image.Image]]:
-    picture, views = photo.open(viewer.preparation.size), range(1, min(recipe.augmentation.views, 1 + _AUGMENTED))
-    stages = preparation.after_each_stage(picture, viewer.preparation)
+def _row(photo: Photo, transform: ViewTransform, recipe: Recipe) -> list[tuple[str, Image.Image]]:
+    picture, views = photo.open(transform.preparation.size), range(1, min(recipe.augmentation.views, 1 + _AUGMENTED))
+    stages = preparation.after_each_stage(picture, transform.preparation)
     cells = [(name.replace("_", " "), filters.to_pixels(image)) for name, image in stages]
-    cells += [(f"augmented: {recipe.augmentation.kind}", viewer.pixels(photo, number)) for number in views]
+    cells += [(f"augmented: {recipe.augmentation.kind}", transform.pixels(photo, number)) for number in views]
     found = segment(np.asarray(picture))
     marked = to_input(overlays.overlay(np.asarray(picture), found), _CELL)
     cells.append(("lesions: not measured" if found.doubt else f"lesions: {found.affected:.1%} of leaf", marked))

@@ -12,7 +12,7 @@ from fedleaf_common.arrays import Floats
 from fedleaf_common.classes.names import ANCHOR_WIDTH
 from fedleaf_common.config.recipe import MemberRecipe
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.protocol.messages import Pin
+from fedleaf_common.protocol.messages import BackboneSpec
 
 
 class Backbone(nn.Module):
@@ -45,7 +45,7 @@ class Backbone(nn.Module):
         self.to(memory_format=torch.channels_last).eval()
         self._shared = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         self._pretrained = self._flat()
-        self.pin = Pin(
+        self.pin = BackboneSpec(
             pretrained_sha256=sha256,
             tail_stages=member.tail_stages,
             size=member.size,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 _Layer = nn.Conv2d | nn.Linear
 
 
-class Narrowed(nn.Module):
+class PartiallyTrainable(nn.Module):
     """A frozen layer plus a trained `change`, which counts for as much more as its channels are fewer."""
 
     def __init__(self, layer: _Layer, channels: int) -> None:
@@ -52,14 +52,14 @@ def narrow(tail: nn.Module, example: Tensor, most: int) -> bool:
     fitting = [n for n in widths if sum(layer.weight[:, :n].numel() for layer in layers.values()) <= room]
     for name, layer in layers.items():
         if fitting and layer.weight.shape[1] > fitting[-1]:
-            tail.set_submodule(name, Narrowed(layer, fitting[-1]))
+            tail.set_submodule(name, PartiallyTrainable(layer, fitting[-1]))
     return bool(fitting)
 
 
 @contextmanager
 def merged(network: nn.Module) -> Iterator[None]:
     """Make each narrowed layer a plain one with its present weights, to export it."""
-    narrowed = [module for module in network.modules() if isinstance(module, Narrowed)]
+    narrowed = [module for module in network.modules() if isinstance(module, PartiallyTrainable)]
     for module in narrowed:
         module.merged = layer = copy.deepcopy(module.layer)
         layer.weight.data = module.weight().detach()

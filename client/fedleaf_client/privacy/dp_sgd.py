@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from fedleaf_client.data.dataset import Photo
 from fedleaf_client.imaging.views import View
 from fedleaf_client.privacy import noise
-from fedleaf_client.training.features import Workshop
-from fedleaf_client.training.trainer import Heads, Learner, Offsets
+from fedleaf_client.training.features import FeatureExtractor
+from fedleaf_client.training.trainer import Heads, LocalTrainer, Offsets
 from fedleaf_common import schedule
 from fedleaf_common.arrays import Floats
 from fedleaf_common.errors import FedleafError
@@ -38,27 +38,27 @@ class _SecureOptimiser(DPOptimizer):  # type: ignore[misc]
             weight.grad = weight.summed_grad + torch.from_numpy(drawn).to(weight)
 
 
-def require_photos_apart(workshop: Workshop) -> None:
+def require_photos_apart(extractor: FeatureExtractor) -> None:
     """Refuse a network in which a photo's embedding depends on its batch: clipping could not bound its effect."""
     chance = torch.Generator().manual_seed(0)
-    for name, backbone in workshop.backbones.items():
+    for name, backbone in extractor.backbones.items():
         size = backbone.member.size
         batches = torch.randint(256, (2, 2, size, size, 3), generator=chance, dtype=torch.uint8)
         batches[1, 0], batches[1, 1] = batches[0, 0], 0
         with torch.no_grad():
-            first, second = (backbone.tail(backbone.features(b.to(workshop.hardware.device)))[0] for b in batches)
+            first, second = (backbone.tail(backbone.features(b.to(extractor.hardware.device)))[0] for b in batches)
         if not torch.allclose(first, second, rtol=1e-3, atol=1e-4):
             raise FedleafError(f"{name} mixes the photos of a batch, which --epsilon cannot cover. Choose another.")
 
 
 def step(
-    learner: Learner, offsets: Offsets, heads: Heads, photos: Sequence[Photo], number: int, noise_multiplier: float
+    trainer: LocalTrainer, offsets: Offsets, heads: Heads, photos: Sequence[Photo], number: int, noise_multiplier: float
 ) -> tuple[dict[str, Floats], float]:
     """The change to each projection, and the mean loss. A photo's gradient is clipped over all members together."""
-    workshop, device = learner.workshop, learner.workshop.hardware.device
-    backbones = {name: workshop.backbones[name] for name in offsets}
-    rows = {name: learner.head(name, heads)[learner.own] for name in offsets}
-    probes = nn.ModuleList(nn.Linear(b.projection.in_features, len(learner.own), False) for b in backbones.values())
+    extractor, device = trainer.extractor, trainer.extractor.hardware.device
+    backbones = {name: extractor.backbones[name] for name in offsets}
+    rows = {name: trainer.head(name, heads)[trainer.own] for name in offsets}
+    probes = nn.ModuleList(nn.Linear(b.projection.in_features, len(trainer.own), False) for b in backbones.values())
     for weight in probes.to(device).parameters():
         nn.init.zeros_(weight)
     for name, backbone in backbones.items():
@@ -74,11 +74,11 @@ def step(
     total = 0.0
     for start in range(0, max(len(photos), 1), _BATCH):
         batch = photos[start : start + _BATCH]
-        targets = torch.tensor([learner.own.index(photo.label) for photo in batch], dtype=torch.long, device=device)
+        targets = torch.tensor([trainer.own.index(photo.label) for photo in batch], dtype=torch.long, device=device)
         losses = []
         for (name, backbone), probe in zip(backbones.items(), probes, strict=True):
             with torch.no_grad():
-                embedding = _bounded(_embed(learner, name, batch))
+                embedding = _bounded(_embed(trainer, name, batch))
                 logits = _bounded(backbone.projection(embedding) @ rows[name].T)
             logits = logits + probe(nn.functional.normalize(embedding))
             losses.append(nn.functional.cross_entropy(logits, targets, reduction="sum"))
@@ -90,7 +90,7 @@ def step(
         optimiser.step()
         optimiser.zero_grad()
         total += loss.item()
-    size = _STEP * schedule.pace(number, workshop.plan.rounds)
+    size = _STEP * schedule.lr_scale(number, extractor.plan.rounds)
     changes = {
         name: _as_change(weight, rows[name], size) for name, weight in zip(offsets, probes.parameters(), strict=True)
     }
@@ -102,12 +102,12 @@ def _bounded(values: Tensor) -> Tensor:
     return values.nan_to_num().clamp(-1e4, 1e4)
 
 
-def _embed(learner: Learner, name: str, photos: Sequence[Photo]) -> Tensor:
+def _embed(trainer: LocalTrainer, name: str, photos: Sequence[Photo]) -> Tensor:
     """One view of each photo, so that no photo counts twice. Sampling may leave a round with none."""
     if photos:
-        return learner.embed(name, [View(learner.wing_of(name).viewer, photo) for photo in photos])
-    width = learner.workshop.backbones[name].projection.in_features
-    return torch.zeros(0, width, device=learner.workshop.hardware.device)
+        return trainer.embed(name, [View(trainer.pipeline_of(name).transform, photo) for photo in photos])
+    width = trainer.extractor.backbones[name].projection.in_features
+    return torch.zeros(0, width, device=trainer.extractor.hardware.device)
 
 
 def _as_change(noisy: Tensor, rows: Tensor, size: float) -> Floats:

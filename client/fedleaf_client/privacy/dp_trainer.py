@@ -11,7 +11,7 @@ import numpy as np
 from fedleaf_client.privacy import dp_sgd, noise
 from fedleaf_client.privacy.accounting import Cost, least_noise
 from fedleaf_client.privacy.ledger import Entry, Ledger
-from fedleaf_client.training.trainer import Heads, Learner, Offsets
+from fedleaf_client.training.trainer import Heads, LocalTrainer, Offsets
 from fedleaf_common.arrays import Floats
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.protocol.messages import array_digest
@@ -36,15 +36,15 @@ class _Round(files.Stored):
     loss: float
 
 
-class Releases:
+class DpTrainer:
     """A run plans to use all that is left of the budget."""
 
-    def __init__(self, learner: Learner, ledger: Ledger, run: str, folder: Path) -> None:
-        self._learner, self._ledger, self._run, self._path = learner, ledger, run, folder / _WORKING_FILE
-        self._photos = list({photo.original: photo for photo in learner.collection.on("train")}.values())
-        _require_no_lone_photo(learner)
-        dp_sgd.require_photos_apart(learner.workshop)
-        rounds, epsilon, delta = learner.workshop.plan.rounds, ledger.epsilon, ledger.delta
+    def __init__(self, trainer: LocalTrainer, ledger: Ledger, run: str, folder: Path) -> None:
+        self._trainer, self._ledger, self._run, self._path = trainer, ledger, run, folder / _WORKING_FILE
+        self._photos = list({photo.original: photo for photo in trainer.dataset.on("train")}.values())
+        _require_no_lone_photo(trainer)
+        dp_sgd.require_photos_apart(trainer.extractor)
+        rounds, epsilon, delta = trainer.extractor.plan.rounds, ledger.epsilon, ledger.delta
         earlier = [cost for cost in ledger.costs if cost.run != run]
         single = least_noise(lambda s: [*earlier, Cost(run, "train", s)], epsilon, delta, ledger.order)
         if single > _USELESS_NOISE:
@@ -67,13 +67,13 @@ class Releases:
         return self._ledger.spend()
 
     def train(self, offsets: Offsets, number: int, heads: Heads) -> tuple[dict[str, Floats], float]:
-        """As `Learner.train`. A round that is asked for again gets the same noisy answer, and is paid for once."""
+        """As `LocalTrainer.train`. A round that is asked for again gets the same noisy answer, and is paid for once."""
         question = f"round {number} from {_digest(offsets)}"
         if not self._has_paid_answer(question):
             self._ledger.require(self._round)
             drawn = noise.uniform(len(self._photos)) < self._round.rate
             sample = [photo for photo, taken in zip(self._photos, drawn, strict=True) if taken]
-            steps, loss = dp_sgd.step(self._learner, offsets, heads, sample, number, self._round.noise)
+            steps, loss = dp_sgd.step(self._trainer, offsets, heads, sample, number, self._round.noise)
             release = secrets.token_hex(8)
             files.save_with_arrays(self._path, _Round(question=question, release=release, loss=loss), steps)
             self._ledger.charge(release, Entry(what=f"round {number}", cost=self._round))
@@ -104,13 +104,13 @@ class Releases:
         return self._ledger.charge(f"{self._run} {what}", Entry(what=what, cost=cost, values=noisy.tolist()))
 
 
-def _require_no_lone_photo(learner: Learner) -> None:
+def _require_no_lone_photo(trainer: LocalTrainer) -> None:
     """Which classes a lab has photos of is not hidden, so it must not rest on one photo."""
-    collection = learner.collection
-    labels = Counter(label for label, _ in {(photo.label, photo.original) for photo in collection.on("train")})
-    if lone := [collection.classes[label].label for label, photos in sorted(labels.items()) if photos == 1]:
+    dataset = trainer.dataset
+    labels = Counter(label for label, _ in {(photo.label, photo.original) for photo in dataset.on("train")})
+    if lone := [dataset.classes[label].label for label, photos in sorted(labels.items()) if photos == 1]:
         raise FedleafError(
-            f"{collection.name} has one training photo of {', '.join(lone)}, and --epsilon cannot hide a class. "
+            f"{dataset.name} has one training photo of {', '.join(lone)}, and --epsilon cannot hide a class. "
             "Add photos of it, or move it away."
         )
 

@@ -16,7 +16,7 @@ from fedleaf_client.models.backbone import Backbone
 from fedleaf_client.training.cache import TrunkCache
 from fedleaf_client.training.device import Hardware, is_out_of_memory, pick_hardware
 from fedleaf_common.arrays import Floats
-from fedleaf_common.config.ensemble_spec import Design
+from fedleaf_common.config.ensemble_spec import EnsembleSpec
 from fedleaf_common.config.recipe import MemberRecipe
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.progress import Progress
@@ -29,7 +29,7 @@ _SCORING_BATCH = 32
 _RECENT = 12
 
 
-class Stock:
+class BackbonePool:
     """One copy of each backbone, however many labs use it."""
 
     def __init__(self, settings: Settings, cache_folder: Path, progress: Progress, sharers: int = 1) -> None:
@@ -67,22 +67,22 @@ class Stock:
             torch.cuda.empty_cache()
 
 
-class Workshop:
-    """The backbones of one design, and their trunks' output."""
+class FeatureExtractor:
+    """The backbones of one ensemble, and their trunks' output."""
 
-    def __init__(self, design: Design, stock: Stock) -> None:
-        self.design = design
-        self.plan = stock.settings.plan
-        self.backbones = {name: stock.backbone(member) for name, member in design.backbones.items()}
+    def __init__(self, spec: EnsembleSpec, backbone_pool: BackbonePool) -> None:
+        self.spec = spec
+        self.plan = backbone_pool.settings.plan
+        self.backbones = {name: backbone_pool.backbone(member) for name, member in spec.backbones.items()}
         self.digests = {name: backbone.pin.digest for name, backbone in self.backbones.items()}
-        self.within_memory = stock.within_memory
-        self._stock = stock
-        self._cache = stock.cache
-        self._recent = stock.recent
+        self.within_memory = backbone_pool.within_memory
+        self._backbone_pool = backbone_pool
+        self._cache = backbone_pool.cache
+        self._recent = backbone_pool.recent
 
     @property
     def hardware(self) -> Hardware:
-        return self._stock.hardware
+        return self._backbone_pool.hardware
 
     @property
     def _batch(self) -> int:
@@ -104,7 +104,7 @@ class Workshop:
 
     def uncached(self, views: Sequence[View]) -> list[View]:
         """The distinct views that `prepare` has yet to store."""
-        distinct = {(view.viewer, view.photo.digest, view.number, view.exact): view for view in views}.values()
+        distinct = {(view.transform, view.photo.digest, view.number, view.exact): view for view in views}.values()
         return [view for view in distinct if self._lacking([view])]
 
     def features(self, name: str, views: Sequence[View]) -> Tensor:
@@ -137,18 +137,20 @@ class Workshop:
         return result
 
     def _lacking(self, views: Sequence[View]) -> list[str]:
-        return [n for n in views[0].viewer.backbones if not all(self._cache.has(self._key(n, view)) for view in views)]
+        return [
+            n for n in views[0].transform.backbones if not all(self._cache.has(self._key(n, view)) for view in views)
+        ]
 
     def _batches(self, views: Sequence[View]) -> Iterator[list[View]]:
-        for kind in dict.fromkeys((view.viewer, view.exact) for view in views):
-            alike = [view for view in views if (view.viewer, view.exact) == kind]
+        for kind in dict.fromkeys((view.transform, view.exact) for view in views):
+            alike = [view for view in views if (view.transform, view.exact) == kind]
             size = self._batch
             yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
     def _pixels(self, views: Sequence[View]) -> Tensor:
-        size = views[0].viewer.preparation.size
+        size = views[0].transform.preparation.size
         pixels = np.zeros((self._batch, size, size, 3), np.uint8)
-        pixels[: len(views)] = [view.viewer.pixels(view.photo, view.number) for view in views]
+        pixels[: len(views)] = [view.transform.pixels(view.photo, view.number) for view in views]
         return torch.from_numpy(pixels).to(self.hardware.device)
 
     def _compute(self, name: str, views: Sequence[View], pixels: Tensor) -> list[Tensor]:
@@ -164,7 +166,7 @@ class Workshop:
 
     def _key(self, name: str, view: View) -> str:
         prefix = _prefix(self.digests[name], self.hardware)
-        return f"{prefix}/{view.photo.digest}-{view.viewer.key(view.number)}{'-exact' * view.exact}"
+        return f"{prefix}/{view.photo.digest}-{view.transform.key(view.number)}{'-exact' * view.exact}"
 
 
 @cache

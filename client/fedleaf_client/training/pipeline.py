@@ -6,26 +6,26 @@ from dataclasses import dataclass
 from fedleaf_client.data.dataset import Photo
 from fedleaf_client.imaging import preparation
 from fedleaf_client.imaging.oversampling import extra_samples
-from fedleaf_client.imaging.views import Viewer
+from fedleaf_client.imaging.views import ViewTransform
 from fedleaf_common.config.preprocessing import Segment
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.errors import FedleafError
 
 
 @dataclass(frozen=True)
-class Wing:
+class DataPipeline:
     """How a recipe shows photos, and the samples that it adds to balance the classes."""
 
     recipe: Recipe
-    viewer: Viewer
+    transform: ViewTransform
     extra: list[Photo]
 
 
-def wing_for(recipe: Recipe, backbones: Iterable[str], photos: Sequence[Photo], seed: int) -> Wing:
+def pipeline_for(recipe: Recipe, backbones: Iterable[str], photos: Sequence[Photo], seed: int) -> DataPipeline:
     """`photos` are the training photos, the only ones that may shape a stage."""
     steps = preparation.tuned_on(recipe.preparation, photos, seed)
-    viewer = Viewer(steps, recipe.augmentation, seed, list(backbones))
-    return Wing(recipe, viewer, extra_samples(photos, recipe.balance, steps.size, seed))
+    transform = ViewTransform(steps, recipe.augmentation, seed, list(backbones))
+    return DataPipeline(recipe, transform, extra_samples(photos, recipe.balance, steps.size, seed))
 
 
 def require_private_stages(recipe: Recipe, lab: str) -> None:

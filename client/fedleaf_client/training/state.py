@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 
-from fedleaf_client.training.trainer import Heads, Learner, Offsets
+from fedleaf_client.training.trainer import Heads, LocalTrainer, Offsets
 from fedleaf_common.arrays import Floats
 from fedleaf_common.fusion.rules import fuse, soft_vote
 from fedleaf_common.results import CurvePoint
@@ -39,17 +39,17 @@ class _Log(files.Stored, frozen=False):
     trained_rounds: list[int] = []
 
 
-class Track:
+class TrainingState:
     """Everything is keyed by round, so that repeating a round is harmless.
 
     `log.predictable` lists the classes that these backbones were trained on; the others always get probability 0.
     """
 
-    def __init__(self, learner: Learner, path: Path) -> None:
-        self._learner, self._path, self._backbones = learner, path, list(learner.workshop.backbones)
-        self.log = _Log(curve={}, predictable=learner.own)
+    def __init__(self, trainer: LocalTrainer, path: Path) -> None:
+        self._trainer, self._path, self._backbones = trainer, path, list(trainer.extractor.backbones)
+        self.log = _Log(curve={}, predictable=trainer.own)
         self._logits: dict[str, Floats] = {}
-        self.heads = learner.new_heads()
+        self.heads = trainer.new_heads()
         self._heads_before = dict(self.heads)
         if not path.exists():
             return
@@ -62,13 +62,13 @@ class Track:
 
     @cached_property
     def offsets(self) -> dict[str, Floats]:
-        """The tails, read only when needed. A federated track has none until the final ones are delivered."""
+        """The tails, read only when needed. A federated training state has none until the final ones are delivered."""
         arrays = files.load_with_arrays(_Log, self._path)[1] if self._path.exists() else {}
         return {name: arrays[_OFFSETS + name] for name in self._backbones if _OFFSETS + name in arrays}
 
     def restart(self, offsets: dict[str, Floats]) -> None:
-        self.log, self.offsets, self._logits = _Log(curve={}, predictable=self._learner.own), offsets, {}
-        self.heads = self._learner.new_heads()
+        self.log, self.offsets, self._logits = _Log(curve={}, predictable=self._trainer.own), offsets, {}
+        self.heads = self._trainer.new_heads()
 
     def heads_for(self, number: int) -> Heads:
         """The heads that round `number` starts from, and that its training updates."""
@@ -87,15 +87,15 @@ class Track:
         Only scores of unseen photos are kept for choices. Those of trained ones still show a collapse, so a lab with
         no validation photos scores some training photos.
         """
-        learner, log = self._learner, self.log
-        stand_ins = [] if learner.workshop.plan.epsilon else learner.collection.on("train")[:_STAND_INS]
-        photos = learner.validation or stand_ins
+        trainer, log = self._trainer, self.log
+        stand_ins = [] if trainer.extractor.plan.epsilon else trainer.dataset.on("train")[:_STAND_INS]
+        photos = trainer.validation or stand_ins
         log.score = 0, 0
         if not photos or not any(offset.any() for offset in offsets.values()):
             return
-        logits = learner.logits(offsets, self.heads, photos)
-        right = fuse(soft_vote(len(logits)), _probabilities(logits, learner.own)).argmax(-1) == learner.truth(photos)
-        if learner.validation and learner.holds_out(after):
+        logits = trainer.logits(offsets, self.heads, photos)
+        right = fuse(soft_vote(len(logits)), _probabilities(logits, trainer.own)).argmax(-1) == trainer.truth(photos)
+        if trainer.validation and trainer.holds_out(after):
             self._logits = dict(zip(offsets, logits, strict=True))
             if after:
                 log.curve[after] = log.curve.get(after, CurvePoint()).model_copy(
@@ -103,7 +103,7 @@ class Track:
                 )
         log.score, log.best = (int(right.sum()), len(right)), max(log.best, float(right.mean()))
 
-    def complete_from(self, alone: "Track") -> None:
+    def complete_from(self, alone: "TrainingState") -> None:
         """Take from the lab's own training the backbones that no other labs shared."""
         for name in self.log.local:
             self.heads |= {name: alone.heads[name]} if alone.heads else {}
@@ -115,13 +115,13 @@ class Track:
 
         They have no rows unless every backbone scored them.
         """
-        nothing = dict.fromkeys(self._backbones, np.zeros((0, len(self._learner.anchors)), np.float32))
+        nothing = dict.fromkeys(self._backbones, np.zeros((0, len(self._trainer.anchors)), np.float32))
         logits = self._logits if self._logits.keys() == nothing.keys() else nothing
         return {name: _probabilities(values, self.log.predictable) for name, values in logits.items()}
 
     def test(self, backbones: Sequence[str]) -> dict[str, Floats]:
-        offsets, photos = {name: self.offsets[name] for name in backbones}, self._learner.collection.on("test")
-        logits = self._learner.logits(offsets, self.heads, photos, exact=True)
+        offsets, photos = {name: self.offsets[name] for name in backbones}, self._trainer.dataset.on("test")
+        logits = self._trainer.logits(offsets, self.heads, photos, exact=True)
         return dict(zip(backbones, _probabilities(logits, self.log.predictable), strict=True))
 
     def save(self) -> None:
@@ -133,7 +133,7 @@ class Track:
 
 
 def require_whole(path: Path) -> None:
-    """Refuse a stored track in which anything fails its checksum."""
+    """Refuse a stored training state in which anything fails its checksum."""
     if path.exists():
         files.load_with_arrays(_Log, path)
 

@@ -19,7 +19,7 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Design:
+class EnsembleSpec:
     """In a mixed federation a lab carries the `common` members, and its own recipe's answer joins them as one more.
 
     A backbone goes by its timm name. One that both recipes cut alike is trained once, on the common members' photos,
@@ -84,14 +84,14 @@ class Design:
         return (self.common or self.own).fusion
 
 
-def design_for(own: Recipe, federation: Recipe | None) -> Design:
+def spec_for(own: Recipe, federation: Recipe | None) -> EnsembleSpec:
     """A lab whose recipe is the federation's, or just some of its common members, carries nothing more."""
     common = common_part(federation) if federation and federation != own else None
     if common is None or (
         own == common.model_copy(update={"members": own.members}) and set(own.members) <= set(common.members)
     ):
-        return Design(own)
-    return Design(own, common)
+        return EnsembleSpec(own)
+    return EnsembleSpec(own, common)
 
 
 def common_part(recipe: Recipe) -> Recipe | None:

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from fedleaf_common.storage.files import Record
 
 Partition = Literal["even", "dirichlet", "quantity", "lacking"]
-Method = Literal["fedleaf", "alone", "pooled", "fedavg", "fedprox", "whole", "median"]
+Baseline = Literal["fedleaf", "alone", "pooled", "fedavg", "fedprox", "whole", "median"]
 
 _USUAL_SKEW: dict[Partition, float] = {"even": 0, "dirichlet": 0.5, "quantity": 1, "lacking": 1 / 3}
 
@@ -27,7 +27,7 @@ class Experiment(Record):
     test_per_class: int | None = Field(None, ge=1)
     share: float = Field(1, gt=0, le=1)
     dropouts: float = Field(0, ge=0, lt=1)
-    method: Method = "fedleaf"
+    method: Baseline = "fedleaf"
     proximal: float = Field(0.1, gt=0, le=1000)
 
     @field_validator("partition", "method", mode="before")

@@ -6,8 +6,8 @@ from pydantic import AfterValidator, Field
 
 from fedleaf_common.storage.files import Record
 
-Method = Literal["ahkm-fcm", "adaptive", "otsu", "watershed", "grabcut"]
-METHODS: tuple[Method, ...] = get_args(Method)
+Segmenter = Literal["ahkm-fcm", "adaptive", "otsu", "watershed", "grabcut"]
+SEGMENTERS: tuple[Segmenter, ...] = get_args(Segmenter)
 
 
 def _odd(window: int) -> int:
@@ -85,7 +85,7 @@ class Segment(Clustering):
     """Black out the background if a leaf is found. IRV-WSA spends `tune` evaluations on the clustering's settings."""
 
     stage: Literal["segment"] = "segment"
-    method: Method = "ahkm-fcm"
+    method: Segmenter = "ahkm-fcm"
     tune: int = Field(0, ge=0, le=510)
 
 

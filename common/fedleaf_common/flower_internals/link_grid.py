@@ -26,7 +26,7 @@ _STAGES = 3
 
 
 @dataclass
-class _Errand:
+class _PendingRequest:
     """One request. `copy_id` names the copy that awaits a reply, and `seen` is when its node was last online."""
 
     message: Message
@@ -81,44 +81,44 @@ class LinkGrid(OwnGrid):
 
         `timeout` counts from the last piece that a node fetched or sent, so a slow link costs it no time for its work.
         """
-        errands = {message.metadata.dst_node_id: _Errand(message) for message in messages}
+        pending_requests = {message.metadata.dst_node_id: _PendingRequest(message) for message in messages}
         started = watched = time.monotonic()
         timeout = timeout or DEFAULT_TTL
-        while errands:
-            self._send([errand for errand in errands.values() if not errand.copy_id], _STAGES * timeout)
+        while pending_requests:
+            self._send([pending for pending in pending_requests.values() if not pending.copy_id], _STAGES * timeout)
             time.sleep(_POLL_S)
-            yield from self._collect(errands)
-            if errands and time.monotonic() - watched > _WATCH_S:
-                for node_id in self._hopeless(errands, started, timeout):
-                    self._withdraw(errands.pop(node_id))
+            yield from self._collect(pending_requests)
+            if pending_requests and time.monotonic() - watched > _WATCH_S:
+                for node_id in self._hopeless(pending_requests, started, timeout):
+                    self._withdraw(pending_requests.pop(node_id))
                 watched = time.monotonic()
 
-    def _send(self, errands: list[_Errand], ttl: float) -> None:
-        originals = (errand.message for errand in errands)
+    def _send(self, pending_requests: list[_PendingRequest], ttl: float) -> None:
+        originals = (pending.message for pending in pending_requests)
         copies = [Message(m.content, m.metadata.dst_node_id, m.metadata.message_type, ttl=ttl) for m in originals]
-        for errand, copy_id in zip(errands, self.push_messages(copies) if copies else (), strict=True):
-            errand.copy_id = copy_id
-            errand.tries += 1
+        for pending, copy_id in zip(pending_requests, self.push_messages(copies) if copies else (), strict=True):
+            pending.copy_id = copy_id
+            pending.tries += 1
 
-    def _collect(self, errands: dict[int, _Errand]) -> Iterator[Message]:
+    def _collect(self, pending_requests: dict[int, _PendingRequest]) -> Iterator[Message]:
         """End the errands that are answered. One whose reply the link has lost is left to be sent again."""
-        owners = {errand.copy_id: node_id for node_id, errand in errands.items()}
+        owners = {pending.copy_id: node_id for node_id, pending in pending_requests.items()}
         for copy_id in self._depot.answered(owners):
             node_id = owners[copy_id]
             replies = [reply for reply in self.pull_messages([copy_id]) if reply.metadata.src_node_id == node_id]
-            self._withdraw(errands[node_id])
-            if replies or errands[node_id].tries == _TRIES:
-                del errands[node_id]
+            self._withdraw(pending_requests[node_id])
+            if replies or pending_requests[node_id].tries == _TRIES:
+                del pending_requests[node_id]
             yield from replies
 
-    def _hopeless(self, errands: dict[int, _Errand], started: float, timeout: float) -> list[int]:
+    def _hopeless(self, pending_requests: dict[int, _PendingRequest], started: float, timeout: float) -> list[int]:
         """The nodes that are revoked, late or gone. One that has begun on its request may stay away for longer."""
         online, admitted, now = self._link.online(), self._link.admitted(), time.monotonic()
         hopeless = []
-        for node_id, errand in errands.items():
+        for node_id, pending in pending_requests.items():
             box = self._depot.box(node_id)
-            errand.seen = now if node_id in online else max(errand.seen, box.moved_at)
-            gone = now - errand.seen > (ABSENCE_S if box.holds(errand.copy_id) else _RECONNECT_S)
+            pending.seen = now if node_id in online else max(pending.seen, box.moved_at)
+            gone = now - pending.seen > (ABSENCE_S if box.holds(pending.copy_id) else _RECONNECT_S)
             late = now > min(max(started, box.moved_at) + timeout, started + _STAGES * timeout)
             if node_id not in admitted or gone or late:
                 hopeless.append(node_id)
@@ -128,11 +128,11 @@ class LinkGrid(OwnGrid):
         request = message_pb2.PullObjectRequest(node=_SERVER, run_id=self._link.run_id, object_id=object_id)
         return self._link.runtime("pull-object", request, message_pb2.PullObjectResponse).object_content
 
-    def _withdraw(self, errand: _Errand) -> None:
-        if errand.copy_id:
-            self._discard(errand.copy_id)
-            self._depot.withdraw(errand.message.metadata.dst_node_id, errand.copy_id)
-            errand.copy_id = ""
+    def _withdraw(self, pending: _PendingRequest) -> None:
+        if pending.copy_id:
+            self._discard(pending.copy_id)
+            self._depot.withdraw(pending.message.metadata.dst_node_id, pending.copy_id)
+            pending.copy_id = ""
 
     def _discard(self, message_id: str) -> None:
         request = message_pb2.ConfirmMessageReceivedRequest(

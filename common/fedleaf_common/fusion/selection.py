@@ -16,7 +16,7 @@ _FOLDS = 5
 MEMBER_COLUMNS = 2 * _FOLDS
 
 
-class Trial(Record):
+class ScoredFusion(Record):
     """A fusion and its validation counts. `wins` and `losses` are photos won and lost against the soft vote.
 
     `tries` is the number of contenders that it was picked from.
@@ -88,10 +88,10 @@ def fixed_candidates(backbones: Sequence[str], sums: Integers) -> dict[str, Fusi
     }
 
 
-def trials_of(candidates: dict[str, Fusion], counts: Integers) -> list[Trial]:
+def trials_of(candidates: dict[str, Fusion], counts: Integers) -> list[ScoredFusion]:
     tries = distinct_outcomes(counts)
     return [
-        Trial(name=name, fusion=fusion, counts=tuple(row), tries=tries)
+        ScoredFusion(name=name, fusion=fusion, counts=tuple(row), tries=tries)
         for (name, fusion), row in zip(candidates.items(), counts.tolist(), strict=True)
     ]
 
@@ -101,7 +101,7 @@ def distinct_outcomes(counts: Integers) -> int:
     return max(1, len({tuple(row) for row in counts.tolist() if any(row[4:])}))
 
 
-def choose(trials: Sequence[Trial], rule: str = "auto") -> Trial:
+def choose(trials: Sequence[ScoredFusion], rule: str = "auto") -> ScoredFusion:
     """The rule's cheapest trial. Under "auto" the soft vote, which comes first, unless it loses by more than luck."""
     eligible = [trial for trial in trials if trial.fusion.rule != "nonlinear_literal"]
     if rule == "auto":

@@ -8,7 +8,7 @@ from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.config.recipe import FusionRecipe
 from fedleaf_common.fusion import metaheuristics, selection
 from fedleaf_common.fusion.rules import Fusion
-from fedleaf_common.fusion.selection import Trial
+from fedleaf_common.fusion.selection import ScoredFusion
 from fedleaf_common.metrics import classification
 from fedleaf_common.metrics.significance import clearly_better
 from fedleaf_common.seeds import derive_seed
@@ -26,8 +26,8 @@ _TUNED = {
 
 
 def tune_weights(
-    fixed: Sequence[Trial], score: Callable[[list[Fusion]], Integers | None], recipe: FusionRecipe, seed: int
-) -> list[Trial]:
+    fixed: Sequence[ScoredFusion], score: Callable[[list[Fusion]], Integers | None], recipe: FusionRecipe, seed: int
+) -> list[ScoredFusion]:
     """Search the member weights of each weighted rule that the recipe allows, all sharing each call to `score`.
 
     `score` returns None once its sums no longer compare with the earlier ones, which ends the search.
@@ -44,14 +44,14 @@ def tune_weights(
         n: metaheuristics.search(recipe.optimiser, starts, np.random.default_rng(derive_seed(seed, n))) for n in bases
     }
     batches: dict[str, Floats] = {name: next(search) for name, search in searches.items()}
-    tried: list[Trial] = []
+    tried: list[ScoredFusion] = []
     for _ in range(SEARCH_EXCHANGES):
         asked = [(name, _weighted(bases[name], point)) for name, batch in batches.items() for point in batch]
         counts = score([fusion for _, fusion in asked]) if len(tried) + len(asked) <= MAX_SEARCHED else None
         if counts is None:
             break
         rows = zip(asked, counts.tolist(), strict=True)
-        tried += [Trial(name=name, fusion=fusion, counts=tuple(row), tries=1) for (name, fusion), row in rows]
+        tried += [ScoredFusion(name=name, fusion=fusion, counts=tuple(row), tries=1) for (name, fusion), row in rows]
         costs, owners = classification.etlnet_cost(counts[:, :4]), np.array([name for name, _ in asked])
         batches = {name: search.send(costs[owners == name]) for name, search in searches.items()}
     if not tried:

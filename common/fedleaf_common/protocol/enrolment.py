@@ -45,7 +45,7 @@ class Application(Record):
     token: str
 
 
-class Briefing(Record):
+class RunConfig(Record):
     """A run's settings. `recipe` is for labs that have none of their own."""
 
     run_id: str = Field(pattern=r"^[0-9a-f]{32}$")
@@ -55,11 +55,11 @@ class Briefing(Record):
     continued: bool
 
 
-class Standing(Record):
+class LabStatus(Record):
     """`begun` means that the run counts on the profile which this lab gave."""
 
     lab: Printable
-    briefing: Briefing
+    briefing: RunConfig
     begun: bool
     finished: bool
 

@@ -67,7 +67,7 @@ class LabError(Exception):
         self.failure = failure
 
 
-class Pin(Record):
+class BackboneSpec(Record):
     """What labs must agree on before their changes to a backbone can be averaged."""
 
     pretrained_sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
@@ -109,7 +109,7 @@ class Profile(Reply):
     """
 
     weight: int = Field(ge=1, le=MAX_LAB_WEIGHT)
-    pins: dict[Plain, Pin] = Field(min_length=1, max_length=32)
+    pins: dict[Plain, BackboneSpec] = Field(min_length=1, max_length=32)
     reach: dict[Plain, Annotated[float, Field(gt=0, le=30)]]
     members: tuple[Printable, ...] = Field((), max_length=32)
     parts: tuple[Part, ...] = ("tail", "projection")

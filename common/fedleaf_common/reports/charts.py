@@ -79,7 +79,7 @@ def holdings(results: Results) -> str | None:
     return _chart(draw, max(5, 3 + 0.27 * len(classes)), 2.6 + 0.23 * len(held)) if len(held) > 1 else None
 
 
-def race(curves: Mapping[str, tuple[list[float], list[float]]]) -> bytes:
+def accuracy_over_time(curves: Mapping[str, tuple[list[float], list[float]]]) -> bytes:
     """Accuracy against time, ours first, as an SVG file."""
 
     def draw(axes: Axes) -> None:

@@ -11,10 +11,10 @@ from fedleaf_common.results import (
     Comparison,
     Evaluation,
     LabResult,
+    ModelPromotion,
     Results,
     RoundSummary,
     Source,
-    Succession,
 )
 
 Tone = Literal["good", "bad", "level"]
@@ -189,7 +189,7 @@ def experiment(plan: Plan) -> str:
     return " ".join(line for line, holds in lines.items() if holds)
 
 
-def succession(outcome: Succession) -> str:
+def succession(outcome: ModelPromotion) -> str:
     if not outcome.photos:
         return "The lab keeps its current model, since it has no validation photos on which to compare the new one."
     decision = "The new model replaces the current one" if outcome.replaced else "The lab keeps its current model"

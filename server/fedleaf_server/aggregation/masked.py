@@ -15,9 +15,9 @@ from fedleaf_common.secure_sum import recovery
 from fedleaf_common.secure_sum.terms import Terms, with_unsound_keys
 from fedleaf_common.storage import files
 from fedleaf_server.aggregation import cohort
-from fedleaf_server.aggregation.plain import Adder, LostError, Query, TooFewError, Total, total_of
+from fedleaf_server.aggregation.plain import Adder, Aggregate, LostError, Query, TooFewError, aggregate_of
 from fedleaf_server.labs.exchange import Exchange, Failures, explained
-from fedleaf_server.labs.presence import Attendance
+from fedleaf_server.labs.presence import Presence
 
 R = TypeVar("R", bound=Reply)
 
@@ -38,26 +38,26 @@ class _Collected(files.Stored):
     unmasked: bool = False
 
 
-class MaskedSummer:
+class MaskedAggregator:
     """Labs agree to unmask a query only once, so a restarted server finishes the same sum instead of asking again."""
 
-    def __init__(self, exchange: Exchange, attendance: Attendance, folder: Path) -> None:
-        self._exchange, self._attendance, self._folder = exchange, attendance, folder
+    def __init__(self, exchange: Exchange, presence: Presence, folder: Path) -> None:
+        self._exchange, self._presence, self._folder = exchange, presence, folder
 
-    def sum(self, query: Query) -> Total:
+    def sum(self, query: Query) -> Aggregate:
         path = self._path(query.label)
         if stored := self._stored(query.label):
             state, arrays = stored
             if any(question.subject != state.subject for question in query.questions.values()):
                 raise LostError({})
         else:
-            state, arrays = _Attempt(self._exchange, self._attendance, query).run()
+            state, arrays = _Attempt(self._exchange, self._presence, query).run()
             files.save_with_arrays(path, state, arrays)
         if not state.unmasked:
             recovery.unmask(arrays, state.terms, state.subject, state.survivors, self._reveal(state, query))
             files.save_with_arrays(path, state.model_copy(update={"unmasked": True}), arrays)
         counted = state.terms.counted(state.survivors)
-        return total_of(arrays, state.terms.groups, state.survivors, counted, state.left_out)
+        return aggregate_of(arrays, state.terms.groups, state.survivors, counted, state.left_out)
 
     def begun(self, label: str) -> bool:
         return self._stored(label) is not None
@@ -108,7 +108,7 @@ class MaskedSummer:
         enough: Callable[[Collection[str]], bool],
     ) -> dict[str, R]:
         """Wait for enough answers: up to the deadline, and beyond it while there are too few labs to go on anyway."""
-        attendance, started = self._attendance, time.monotonic()
+        presence, started = self._presence, time.monotonic()
         replies: dict[str, R] = {}
         refused: Failures = {}
 
@@ -117,7 +117,7 @@ class MaskedSummer:
             replies[lab] = reply
 
         while True:
-            keys = attendance.members()
+            keys = presence.members()
             waiting = [
                 lab for lab in state.survivors if lab not in (*replies, *refused) and keys.get(lab) == state.keys[lab]
             ]
@@ -126,11 +126,11 @@ class MaskedSummer:
                 return replies
             refused |= {lab: why for lab, why in failures.items() if why in (Failure.MASKING, Failure.MALFORMED)}
             silent = sorted(failures.keys() - refused.keys())
-            overdue = time.monotonic() - started > (attendance.deadline or 0)
-            can_go_on = len(attendance.present()) >= query.quorum
+            overdue = time.monotonic() - started > (presence.deadline or 0)
+            can_go_on = len(presence.present()) >= query.quorum
             if not enough([*replies, *silent]) or (overdue and can_go_on):
                 raise LostError(state.left_out | explained(refused | failures))
-            attendance.wait(f"Unmasking {query.label} needs {', '.join(silent)}.")
+            presence.wait(f"Unmasking {query.label} needs {', '.join(silent)}.")
 
     def _path(self, label: str) -> Path:
         return self._folder / f"{label.replace(' ', '-')}.safetensors"
@@ -139,9 +139,9 @@ class MaskedSummer:
 class _Attempt:
     """The three steps up to the labs' contributions. Giving up during them reveals nothing."""
 
-    def __init__(self, exchange: Exchange, attendance: Attendance, query: Query) -> None:
+    def __init__(self, exchange: Exchange, presence: Presence, query: Query) -> None:
         self._exchange, self._query = exchange, query
-        self._keys = {lab: key for lab, key in attendance.members().items() if lab in query.questions}
+        self._keys = {lab: key for lab, key in presence.members().items() if lab in query.questions}
         self._left_out: dict[str, str] = {}
         self._repeated = False
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedleaf_common import updates
 from fedleaf_common.protocol.messages import Contribution
-from fedleaf_server.aggregation.plain import Adder, Layout, PlainSummer, Query, Total
+from fedleaf_server.aggregation.plain import Adder, Aggregate, Layout, PlainAggregator, Query
 from fedleaf_server.labs.exchange import Exchange
 
 
@@ -21,14 +21,14 @@ class _Keeper(Adder):
         self.kept[lab] = contribution
 
 
-class MedianSummer(PlainSummer):
+class MedianAggregator(PlainAggregator):
     """Gives the total that labs would have sent if each had made the median change, with the median energy."""
 
     def __init__(self, exchange: Exchange, weight_of: Callable[[str], int]) -> None:
         super().__init__(exchange)
         self._weight_of = weight_of
 
-    def sum(self, query: Query) -> Total:
+    def sum(self, query: Query) -> Aggregate:
         total = self._sum(query, keeper := _Keeper(query.layout))
         for name, labs in total.summed.items():
             if (energy := f"energy/{name}") in total.arrays:

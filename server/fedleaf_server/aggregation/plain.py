@@ -35,7 +35,7 @@ class Query:
 
 
 @dataclass(frozen=True)
-class Total:
+class Aggregate:
     """`summed` names the labs behind each array that has a group, and `counted` those behind the counts.
 
     Arrays that no lab is behind are absent.
@@ -59,8 +59,8 @@ class LostError(TooFewError):
     """The labs have answered this query once, and will not again."""
 
 
-class Summer(Protocol):
-    def sum(self, query: Query) -> Total: ...
+class Aggregator(Protocol):
+    def sum(self, query: Query) -> Aggregate: ...
 
     def begun(self, label: str) -> bool:
         """Whether labs have already been asked to unmask this query, so that it must be asked unchanged."""
@@ -85,28 +85,28 @@ class Adder:
         self.labs = sorted([*self.labs, lab])
 
 
-def total_of(
+def aggregate_of(
     arrays: Mapping[str, Integers],
     groups: Mapping[str, Collection[str]],
     labs: Sequence[str],
     counted: list[str],
     left_out: dict[str, str],
-) -> Total:
+) -> Aggregate:
     summed = {name: added for name, group in groups.items() if (added := [lab for lab in labs if lab in group])}
     usable = {name: array for name, array in arrays.items() if (name in summed if name in groups else counted)}
-    return Total(usable, summed, counted, left_out)
+    return Aggregate(usable, summed, counted, left_out)
 
 
-class PlainSummer:
+class PlainAggregator:
     """For simulations, where one machine holds all photos anyway. It adds the same integers as the masked sum."""
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
 
-    def sum(self, query: Query) -> Total:
+    def sum(self, query: Query) -> Aggregate:
         return self._sum(query, Adder(query.layout))
 
-    def _sum(self, query: Query, adder: Adder) -> Total:
+    def _sum(self, query: Query, adder: Adder) -> Aggregate:
         def add(lab: str, contribution: Contribution) -> None:
             query.advance()
             adder.add(lab, contribution, [*query.counts, *(name for name, labs in query.groups.items() if lab in labs)])
@@ -114,7 +114,7 @@ class PlainSummer:
         left_out = explained(self._exchange.ask(query.questions, Contribution, add))
         if len(adder.labs) < query.quorum:
             raise TooFewError(left_out)
-        return total_of(adder.arrays, query.groups, adder.labs, adder.labs, left_out)
+        return aggregate_of(adder.arrays, query.groups, adder.labs, adder.labs, left_out)
 
     def begun(self, label: str) -> bool:
         return False

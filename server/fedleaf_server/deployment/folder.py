@@ -18,7 +18,7 @@ from fedleaf_server.deployment.roster import RosterFile
 _HOST_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9_]([a-z0-9_-]{0,62})(\.[a-z0-9_][a-z0-9_-]{0,62})*")
 
 
-class Site(files.Stored):
+class ServerAddress(files.Stored):
     """Where labs find the server."""
 
     host: str
@@ -43,8 +43,8 @@ class ServerFolder:
         return folder
 
     @property
-    def site(self) -> Site:
-        return files.load(Site, self._site)
+    def site(self) -> ServerAddress:
+        return files.load(ServerAddress, self._site)
 
     @property
     def class_list(self) -> ClassList:
@@ -90,7 +90,7 @@ class ServerFolder:
         return invite
 
 
-def _checked_site(host: str, port: int) -> Site:
+def _checked_site(host: str, port: int) -> ServerAddress:
     host = host.strip().strip("[]").removesuffix(".").lower()
     try:
         usable = not ipaddress.ip_address(host).is_unspecified and "%" not in host
@@ -101,7 +101,7 @@ def _checked_site(host: str, port: int) -> Site:
             f"Labs cannot dial {host!r}. Give --host this machine's public name or IP address alone, "
             "such as leaves.example.org."
         )
-    return validate(Site, {"host": host, "port": port}, "The options")
+    return validate(ServerAddress, {"host": host, "port": port}, "The options")
 
 
 def _is_invite_for(path: Path, lab: str) -> bool:

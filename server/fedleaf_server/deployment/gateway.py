@@ -26,7 +26,7 @@ from fedleaf_common.flower_internals import pieces, transport
 from fedleaf_common.flower_internals.pieces import BundleError
 from fedleaf_common.progress import Progress
 from fedleaf_common.protocol import enrolment
-from fedleaf_common.protocol.enrolment import Application, Hello, Refusal, RefusedError, Standing
+from fedleaf_common.protocol.enrolment import Application, Hello, LabStatus, Refusal, RefusedError
 from fedleaf_server.deployment.folder import ServerFolder
 from fedleaf_server.deployment.superlink import Running
 
@@ -38,7 +38,7 @@ _STATUS = {Refusal.TOO_LARGE: 413, Refusal.NOT_READY: 503}
 class Gateway:
     """A caller proves its key in its headers, and is checked against the roster before any of its body is read."""
 
-    def __init__(self, folder: ServerFolder, standing: Callable[[str], Standing], progress: Progress) -> None:
+    def __init__(self, folder: ServerFolder, standing: Callable[[str], LabStatus], progress: Progress) -> None:
         self._folder, self._roster, self._standing, self._progress = folder, folder.roster, standing, progress
         self._running: Running | None = None
         fleet = (Route(transport.FLEET_PATH + name, self._forward, methods=["POST"]) for name in transport.FLEET_CALLS)

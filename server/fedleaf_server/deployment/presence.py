@@ -10,7 +10,7 @@ from fedleaf_common.progress import Progress
 from fedleaf_common.secure_sum.terms import MIN_LABS
 from fedleaf_common.storage import files
 from fedleaf_server.deployment.folder import ServerFolder
-from fedleaf_server.labs.presence import Rules
+from fedleaf_server.labs.presence import QuorumPolicy
 
 STALE_S = 15
 _MAX_PAUSE_S = 300
@@ -24,8 +24,8 @@ class Live(files.Stored):
     waiting: str | None
 
 
-class Roll:
-    def __init__(self, folder: ServerFolder, link: Link, rules: Rules, progress: Progress) -> None:
+class DeployedPresence:
+    def __init__(self, folder: ServerFolder, link: Link, rules: QuorumPolicy, progress: Progress) -> None:
         self._folder, self._link, self._rules, self._progress = folder, link, rules, progress
         self._started = time.monotonic()
         self._seen: dict[str, float] = {}

@@ -8,24 +8,24 @@ from fedleaf_common.config.recipe import Recipe, load_recipe
 from fedleaf_common.config.settings import Plan
 from fedleaf_common.config.user_files import validate
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.protocol.enrolment import Briefing
+from fedleaf_common.protocol.enrolment import RunConfig
 from fedleaf_common.storage import files
 from fedleaf_server import checkpoint
 from fedleaf_server.checkpoint import Checkpoint, History
 from fedleaf_server.federation import SUMS_FOLDER
-from fedleaf_server.labs.presence import Rules
+from fedleaf_server.labs.presence import QuorumPolicy
 
 _MANIFEST = "run.json"
 
 
 class Manifest(files.Stored):
-    briefing: Briefing
-    rules: Rules
+    briefing: RunConfig
+    rules: QuorumPolicy
     started_over: bool = False
 
 
 @dataclass(frozen=True)
-class Wishes:
+class StartOptions:
     """The options of `start`. None keeps what the last run had, except `labs` and `quorum` in a new one."""
 
     rounds: int | None = None
@@ -72,27 +72,27 @@ def runs_in(folder: Path) -> list[Run]:
     return sorted((Run(path.parent, files.load(Manifest, path)) for path in manifests), key=lambda run: run.number)
 
 
-def choose_run(folder: Path, wishes: Wishes) -> Run:
+def choose_run(folder: Path, options: StartOptions) -> Run:
     """Resume the last run, unless a new one is asked for. A run in which nothing has happened takes new settings."""
     runs = runs_in(folder)
     last = runs[-1] if runs else None
-    rules, plan, recipe = _settings(last, wishes)
+    rules, plan, recipe = _settings(last, options)
     if last is None:
         return _create(folder / "001", [], rules, plan, recipe)
     differences = [f"--{key} {was}" for key, was in last.plan if was != getattr(plan, key)]
     differences += ["another recipe"] if recipe != last.manifest.briefing.recipe else []
     repeated = last.manifest.started_over and not differences and not last.failed  # The same command resumes.
-    start_over = wishes.start_over and not repeated
+    start_over = options.start_over and not repeated
     if start_over and last.over:
         raise FedleafError(
             f"Run {last.number} is complete, so --start-over has nothing to give up. Use --next-season to go on from "
             "its backbones, or `fedleaf server init` with a new folder to begin from the pretrained ones."
         )
-    if start_over or (wishes.next_season and last.over):
-        if not last.over and wishes.seed is None:
+    if start_over or (options.next_season and last.over):
+        if not last.over and options.seed is None:
             plan = plan.model_copy(update={"seed": plan.seed + 1})  # Labs give no round's answer to a second sum.
-        rules = Rules(labs=wishes.labs, quorum=wishes.quorum, deadline=rules.deadline)
-        return _create(folder / f"{last.number + 1:03}", runs, rules, plan, recipe, started_over=wishes.start_over)
+        rules = QuorumPolicy(labs=options.labs, quorum=options.quorum, deadline=rules.deadline)
+        return _create(folder / f"{last.number + 1:03}", runs, rules, plan, recipe, started_over=options.start_over)
     if differences and (last.history.rounds or any((last.folder / SUMS_FOLDER).glob("*"))):
         remedy = "--next-season to start the next" if last.over else "--start-over to give it up"
         raise FedleafError(
@@ -103,13 +103,15 @@ def choose_run(folder: Path, wishes: Wishes) -> Run:
     return _stored(Run(last.folder, last.manifest.model_copy(update={"rules": rules})))
 
 
-def _settings(last: Run | None, wishes: Wishes) -> tuple[Rules, Plan, Recipe]:
+def _settings(last: Run | None, options: StartOptions) -> tuple[QuorumPolicy, Plan, Recipe]:
     def merged(earlier: files.Record, *keys: str) -> dict[str, object]:
-        return dict(earlier) | {key: wish for key in keys if (wish := getattr(wishes, key)) is not None}
+        return dict(earlier) | {key: wish for key in keys if (wish := getattr(options, key)) is not None}
 
-    rules = validate(Rules, merged(last.manifest.rules if last else Rules(), *Rules.model_fields), "The options")
+    rules = validate(
+        QuorumPolicy, merged(last.manifest.rules if last else QuorumPolicy(), *QuorumPolicy.model_fields), "The options"
+    )
     plan = validate(Plan, merged(last.plan if last else Plan(), "rounds", "seed"), "The options")
-    recipe = last.manifest.briefing.recipe if last and not wishes.recipe else load_recipe(wishes.recipe or "default")
+    recipe = last.manifest.briefing.recipe if last and not options.recipe else load_recipe(options.recipe or "default")
     if recipe.frozen:
         raise FedleafError(
             "Frozen backbones would leave the labs nothing to share. Give a recipe without frozen = true."
@@ -118,11 +120,11 @@ def _settings(last: Run | None, wishes: Wishes) -> tuple[Rules, Plan, Recipe]:
 
 
 def _create(
-    folder: Path, earlier: list[Run], rules: Rules, plan: Plan, recipe: Recipe, *, started_over: bool = False
+    folder: Path, earlier: list[Run], rules: QuorumPolicy, plan: Plan, recipe: Recipe, *, started_over: bool = False
 ) -> Run:
     finished = [run for run in earlier if run.over]
     (Checkpoint.load(finished[-1].folder).next_season() if finished else Checkpoint()).save(folder)
-    briefing = Briefing(
+    briefing = RunConfig(
         run_id=secrets.token_hex(16), rounds=plan.rounds, seed=plan.seed, recipe=recipe, continued=bool(finished)
     )
     return _stored(Run(folder, Manifest(briefing=briefing, rules=rules, started_over=started_over)))

@@ -11,14 +11,14 @@ import httpx
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.flower_internals.link_grid import LinkGrid
 from fedleaf_common.progress import Progress
-from fedleaf_common.protocol.enrolment import Standing
+from fedleaf_common.protocol.enrolment import LabStatus
 from fedleaf_common.results import ServerResults
 from fedleaf_common.storage import files
 from fedleaf_server.app import server_app
 from fedleaf_server.deployment import gateway, summary
 from fedleaf_server.deployment.folder import ServerFolder
-from fedleaf_server.deployment.presence import Roll
-from fedleaf_server.deployment.seasons import Run, Wishes, choose_run
+from fedleaf_server.deployment.presence import DeployedPresence
+from fedleaf_server.deployment.seasons import Run, StartOptions, choose_run
 from fedleaf_server.deployment.superlink import superlink
 from fedleaf_server.federation import Job
 
@@ -28,12 +28,12 @@ _STEADY_S = 300
 _FAREWELL_S = 10
 
 
-def start(folder: ServerFolder, wishes: Wishes, listen: str | None, progress: Progress) -> ServerResults:
+def start(folder: ServerFolder, options: StartOptions, listen: str | None, progress: Progress) -> ServerResults:
     """Run or resume a federation until it is complete."""
     with files.exclusive(folder.path):
         site = folder.site
         with gateway.bind(site.host, site.port, listen) as listener:
-            run = choose_run(folder.runs, wishes)
+            run = choose_run(folder.runs, options)
             if run.over and all(_standing(folder, run, lab).finished for lab in folder.roster.read().keys):
                 progress.note(f"Run {run.number} is already complete. Start the next with --next-season.")
                 return summary.publish(folder, run)
@@ -65,14 +65,14 @@ def _supervise(folder: ServerFolder, run: Run, door: gateway.Gateway, progress: 
         started = time.monotonic()
         try:
             with superlink(folder.link, log) as running:
-                roll = Roll(folder, running.link, run.manifest.rules, progress)
+                presence = DeployedPresence(folder, running.link, run.manifest.rules, progress)
                 grid = LinkGrid(running.link, running.depot)
-                with _watching(roll):
+                with _watching(presence):
                     door.connect(running)
-                    server_app(Job(run.folder, run.plan, roll, masked=True, progress=progress))(
+                    server_app(Job(run.folder, run.plan, presence, masked=True, progress=progress))(
                         grid, grid.server_context
                     )
-                    _let_labs_go(roll)
+                    _let_labs_go(presence)
             return
         except httpx.HTTPError as error:
             failures = 1 if time.monotonic() - started > _STEADY_S else failures + 1
@@ -85,13 +85,13 @@ def _supervise(folder: ServerFolder, run: Run, door: gateway.Gateway, progress: 
 
 
 @contextmanager
-def _watching(roll: Roll) -> Iterator[None]:
+def _watching(presence: DeployedPresence) -> Iterator[None]:
     stop = threading.Event()
 
     def watch() -> None:
         while not stop.is_set():
             with suppress(httpx.HTTPError, OSError):  # The run meets the same fault, and deals with it.
-                roll.look_around()
+                presence.look_around()
             stop.wait(1)
 
     thread = threading.Thread(target=watch, daemon=True)
@@ -103,16 +103,16 @@ def _watching(roll: Roll) -> Iterator[None]:
         thread.join()
 
 
-def _let_labs_go(roll: Roll) -> None:
+def _let_labs_go(presence: DeployedPresence) -> None:
     end = time.monotonic() + _FAREWELL_S
-    while roll.present() and time.monotonic() < end:
+    while presence.present() and time.monotonic() < end:
         time.sleep(0.2)
 
 
-def _standing(folder: ServerFolder, run: Run, lab: str) -> Standing:
+def _standing(folder: ServerFolder, run: Run, lab: str) -> LabStatus:
     history = run.history
     known = lab in history.labs and history.labs[lab].key == folder.roster.read().keys.get(lab)
-    return Standing(
+    return LabStatus(
         lab=lab,
         briefing=run.manifest.briefing,
         begun=known and bool(history.limits),

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from fedleaf_common.protocol import wire
 from fedleaf_common.protocol.messages import Failure, LabError, Reply, Request
 from fedleaf_common.results import Traffic
-from fedleaf_server.labs.presence import Attendance
+from fedleaf_server.labs.presence import Presence
 
 R = TypeVar("R", bound=Reply)
 Failures = dict[str, Failure]
@@ -20,9 +20,9 @@ _BRIEF_S = 150
 
 
 class Exchange:
-    def __init__(self, grid: Grid, attendance: Attendance, traffic: dict[str, Traffic]) -> None:
+    def __init__(self, grid: Grid, presence: Presence, traffic: dict[str, Traffic]) -> None:
         """`traffic` holds what was sent before a restart, and is kept up to date."""
-        self._grid, self._attendance, self._traffic = grid, attendance, traffic
+        self._grid, self._presence, self._traffic = grid, presence, traffic
         self._round: tuple[Counter[str], Counter[str]] | None = None
 
     def ask(
@@ -34,7 +34,7 @@ class Exchange:
         brief: bool = False,
     ) -> Failures:
         """Hand each reply to `accept`, which may raise LabError. A `brief` request gets less time."""
-        nodes, timeout = self._attendance.present(), self._attendance.deadline
+        nodes, timeout = self._presence.present(), self._presence.deadline
         failures = dict.fromkeys(requests, Failure.SILENT)
         labs = {nodes[lab]: lab for lab in requests if lab in nodes}
         distinct = {id(request): request for request in requests.values()}

@@ -11,7 +11,7 @@ from fedleaf_common.storage.files import Record
 from fedleaf_common.updates import MAX_LABS
 
 
-class Rules(Record):
+class QuorumPolicy(Record):
     """`labs` must be there for the first round, and `quorum` in every round's sum. None means the default.
 
     `deadline` is the time in seconds that a lab has to work on one request. Its transfers may add twice as much.
@@ -28,7 +28,7 @@ class Rules(Record):
         return self
 
 
-class Attendance(Protocol):
+class Presence(Protocol):
     @property
     def deadline(self) -> float | None: ...
 
@@ -56,7 +56,7 @@ class Attendance(Protocol):
 
 
 @dataclass(frozen=True)
-class Everyone:
+class AlwaysPresent:
     """Labs in the server's own process: always there, never late, and no better for being asked twice."""
 
     nodes: Mapping[str, int]

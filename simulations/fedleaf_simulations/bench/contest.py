@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from fedleaf_client.data import split
-from fedleaf_client.data.dataset import Collection
+from fedleaf_client.data.dataset import Dataset
 from fedleaf_client.models.pretrained import weights_file
 from fedleaf_client.training.batches import round_size
 from fedleaf_common.config.recipe import Training
@@ -102,7 +102,7 @@ def _task(photos: Sequence[Path], settings: Settings, progress: Progress) -> Tas
     )
 
 
-def _listed(lab: Collection, training: Training, rounds: int) -> LabPhotos:
+def _listed(lab: Dataset, training: Training, rounds: int) -> LabPhotos:
     sides = {side: [(p.path.absolute(), p.label) for p in lab.on(side)] for side in ("train", "validation", "test")}
     steps, shown = round_size(len(sides["train"]), training, rounds)
     return LabPhotos(classes=len(lab.classes), steps=steps, shown=shown, **sides)

@@ -14,7 +14,7 @@ import torch
 
 from fedleaf_client.data import split
 from fedleaf_client.models.backbone import Backbone
-from fedleaf_client.training.trainer import Learner
+from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common import updates
 from fedleaf_common.arrays import Floats
 from fedleaf_common.config.recipe import Recipe, load_recipe
@@ -23,7 +23,7 @@ from fedleaf_common.secure_sum.terms import MIN_LABS
 from fedleaf_common.storage import files
 from fedleaf_simulations import setup, simulate
 from fedleaf_simulations.bench.records import Ours, Task
-from fedleaf_simulations.setup import Order, Trial
+from fedleaf_simulations.setup import SimulationRequest, Trial
 
 RESULT_FILE = "ours.json"
 _MASKED_ROUNDS = 4
@@ -37,7 +37,9 @@ def recipe() -> Recipe:
 
 def run(task: Task, folder: Path, started: float) -> None:
     quiet, name = Progress(quiet=True), task.backbone
-    order = Order(task.photos, folder / "run", task.settings, trial=Trial(recipe(), split.split, folder / "cache"))
+    order = SimulationRequest(
+        task.photos, folder / "run", task.settings, trial=Trial(recipe(), split.split, folder / "cache")
+    )
     stage, seconds, worked, kept = setup.stage(order, quiet), [], [], []
     with _stopwatch() as spent:
 
@@ -48,14 +50,14 @@ def run(task: Task, folder: Path, started: float) -> None:
 
         results = simulate.perform(stage, quiet, on_round)
     marks, masked = list[float](), task.settings.model_copy(update={"masking": True, "rounds": _MASKED_ROUNDS})
-    if len(stage.learners) >= MIN_LABS:
+    if len(stage.trainers) >= MIN_LABS:
         again = setup.stage(replace(order, out=folder / "masked", settings=masked), quiet)
         simulate.perform(again, quiet, lambda number, offsets: marks.append(time.time()))
     measured = Ours(
         seconds=seconds,
-        accuracy=[_accuracy(stage.learners, name, offset) for offset in kept],
-        hardware=str(stage.learners[0].workshop.hardware),
-        bare_seconds=median(sum(_bare(learner, name) for learner in stage.learners) for _ in range(3)),
+        accuracy=[_accuracy(stage.trainers, name, offset) for offset in kept],
+        hardware=str(stage.trainers[0].extractor.hardware),
+        bare_seconds=median(sum(_bare(trainer, name) for trainer in stage.trainers) for _ in range(3)),
         coordination_seconds=median(np.diff(seconds) - np.diff(worked)),
         masked_seconds=median(np.diff(marks)) if marks else None,
         upload_bytes=max(lab.upload_bytes_per_round for lab in results.labs.values()),
@@ -79,7 +81,7 @@ def _stopwatch() -> Iterator[dict[str, float]]:
 
         return call
 
-    kinds = {"work": (Learner, ("train", "logits")), "copying": (Backbone, ("load_offset", "change_from"))}
+    kinds = {"work": (LocalTrainer, ("train", "logits")), "copying": (Backbone, ("load_offset", "change_from"))}
     with ExitStack() as patches:
         for kind, (owner, methods) in kinds.items():
             for method in methods:
@@ -87,10 +89,10 @@ def _stopwatch() -> Iterator[dict[str, float]]:
         yield spent
 
 
-def _bare(learner: Learner, name: str) -> float:
+def _bare(trainer: LocalTrainer, name: str) -> float:
     """The seconds that a round's batches take through the tail and back, with their features at hand."""
-    backbone, hardware = learner.workshop.backbones[name], learner.workshop.hardware
-    batches = [learner.workshop.features(name, views) for views in learner.batches(learner.own_wing, 1)]
+    backbone, hardware = trainer.extractor.backbones[name], trainer.extractor.hardware
+    batches = [trainer.extractor.features(name, views) for views in trainer.batches(trainer.own_pipeline, 1)]
     started = time.perf_counter()
     for features in batches:
         backbone.zero_grad()
@@ -102,14 +104,14 @@ def _bare(learner: Learner, name: str) -> float:
     return time.perf_counter() - started
 
 
-def _accuracy(learners: Sequence[Learner], name: str, offset: Floats) -> float:
+def _accuracy(trainers: Sequence[LocalTrainer], name: str, offset: Floats) -> float:
     """As the peer is scored: afterwards, in float32, and over the classes that any lab trained."""
-    first, tests = learners[0], {learner: learner.collection.on("test") for learner in learners}
+    first, tests = trainers[0], {trainer: trainer.dataset.on("test") for trainer in trainers}
     distinct = {photo.digest: photo for photos in tests.values() for photo in photos}
     projected = dict(zip(distinct, first.projected(name, offset, list(distinct.values()), exact=True), strict=True))
-    trained, scores = {learner.collection.classes[label].key for learner in learners for label in learner.own}, []
-    for learner, photos in ((learner, photos) for learner, photos in tests.items() if photos):
-        known = np.array([leaf_class.key in trained for leaf_class in learner.collection.classes])
-        logits = np.where(known, np.array([projected[photo.digest] for photo in photos]) @ learner.anchors.T, -np.inf)
-        scores.append(float((logits.argmax(1) == learner.truth(photos)).mean()))
+    trained, scores = {trainer.dataset.classes[label].key for trainer in trainers for label in trainer.own}, []
+    for trainer, photos in ((trainer, photos) for trainer, photos in tests.items() if photos):
+        known = np.array([leaf_class.key in trained for leaf_class in trainer.dataset.classes])
+        logits = np.where(known, np.array([projected[photo.digest] for photo in photos]) @ trainer.anchors.T, -np.inf)
+        scores.append(float((logits.argmax(1) == trainer.truth(photos)).mean()))
     return fmean(scores)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedleaf_client.data.dataset import read_collection
+from fedleaf_client.data.dataset import read_dataset
 from fedleaf_client.inspection.preview import preview
 from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.config.settings import Machine, Settings
@@ -84,9 +84,7 @@ def run_demo(out: Path, machine: Machine, progress: Progress) -> Results:
         settings = Settings(rounds=ROUNDS, **machine.model_dump(include=set(Machine.model_fields)))
         results = simulate([Path(scratch, name) for name in LABS], out, settings, progress, generated=True)
         shutil.copytree(scratch, out / PHOTOS_FOLDER, dirs_exist_ok=True)
-        previews = {
-            name: preview(read_collection(Path(scratch, name), progress), load_recipe(name), 2) for name in LABS
-        }
+        previews = {name: preview(read_dataset(Path(scratch, name), progress), load_recipe(name), 2) for name in LABS}
     files.write_atomically(RunFolder(out).report, render(results, previews).encode())
     return results
 

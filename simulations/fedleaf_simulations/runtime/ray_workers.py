@@ -14,14 +14,14 @@ from fedleaf_simulations import setup
 from fedleaf_simulations.run_folder import RunFolder
 from fedleaf_simulations.runtime import ray_cluster
 from fedleaf_simulations.runtime.in_process import PARTITION
-from fedleaf_simulations.setup import Order, Stage
+from fedleaf_simulations.setup import Simulation, SimulationRequest
 
-_ready: dict[Path, Stage] = {}
+_ready: dict[Path, Simulation] = {}
 
 
-def federate(stage: Stage, server: Callable[[Sequence[int]], ServerApp], progress: Progress) -> None:
+def federate(stage: Simulation, server: Callable[[Sequence[int]], ServerApp], progress: Progress) -> None:
     """`server` makes the ServerApp, given each lab's node."""
-    settings, labs = stage.order.settings, len(stage.learners)
+    settings, labs = stage.order.settings, len(stage.trainers)
     with ray_cluster.connected(settings.ray_address) as machines:
         gpus = settings.device != "cpu" and any(machine.get("GPU") for machine in machines)
         cpus = min(settings.ray_cpus, int(max(machine.get("CPU", 0) for machine in machines)))
@@ -40,7 +40,7 @@ def federate(stage: Stage, server: Callable[[Sequence[int]], ServerApp], progres
         ray_cluster.run_apps(main, client, labs, cpus=cpus, gpus=gpus)
 
 
-def _in_worker(order: Order, folder: Path, manifest: str, workers: int) -> Stage:
+def _in_worker(order: SimulationRequest, folder: Path, manifest: str, workers: int) -> Simulation:
     """A worker stages the run once, and then serves any lab."""
     if order.out not in _ready:
         os.chdir(folder)

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from fedleaf_client.data.labels import folders
-from fedleaf_client.data.labels.file_index import Filed, Filing, Side, some, without_crop
+from fedleaf_client.data.labels.file_index import Filed, FileIndex, Side, some, without_crop
 from fedleaf_client.data.labels.folders import Folder
 from fedleaf_client.data.labels.lab_folder import Choices, LabFolder
 from fedleaf_common.classes.names import normalise
@@ -34,26 +34,26 @@ class _Place(NamedTuple):
         return self.names[-1 if level == INNERMOST else level - 1]
 
 
-def from_folders(lab: LabFolder) -> Filing:
-    filing = Filing()
+def from_folders(lab: LabFolder) -> FileIndex:
+    file_index = FileIndex()
     places = _without_unlabelled(list(_places(lab, _Place(lab.top), set())), lab)
     labels = lab.lab_file.labels
     level, crop_level = (labels.class_level, labels.crop_level) if labels.class_level else _levels(places, lab)
     for place in places:
         name = place.name_at(level)
         if name and (place.folder.photos or level != INNERMOST or not place.folder.inner):
-            spelling = filing.add_class(folders.named(name), place.name_at(crop_level) if crop_level else None)
-            filing.photos += [Filed(photo, spelling, place.side or "train") for photo in place.folder.photos]
+            spelling = file_index.add_class(folders.named(name), place.name_at(crop_level) if crop_level else None)
+            file_index.photos += [Filed(photo, spelling, place.side or "train") for photo in place.folder.photos]
         if place.side or (name and place.folder.photos):
-            filing.given.add(place.side or "train")
-    example = f", as in {folders.shown(filing.photos[0].path, lab.top.path)}" if filing.photos else ""
+            file_index.given.add(place.side or "train")
+    example = f", as in {folders.shown(file_index.photos[0].path, lab.top.path)}" if file_index.photos else ""
     where = "the innermost folders" if level == INNERMOST else f"the folders at level {level}"
     crops = f", and crops from those at level {crop_level}" if crop_level else ""
     sides = some(place.folder.name for place in places if place.side and lab.side(place.folder.name))
-    filing.reading.append(
+    file_index.reading.append(
         f"Classes come from {where}{crops}{example}." + (f" The split is yours: {sides}." if sides else "")
     )
-    return filing
+    return file_index
 
 
 def _places(lab: LabFolder, place: _Place, trained: set[str]) -> Iterator[_Place]:

@@ -42,7 +42,7 @@ class Skipped(NamedTuple):
 
 
 @dataclass
-class Filing:
+class FileIndex:
     """`classes` gives each spelling's crop, if it has one, and its name. `given` are the sides that the user made.
 
     `reading` says where the labels came from, and `notes` what was not used, apart from the `skipped`.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedleaf_client.data.labels import class_folders, columns, folders, lab_file, masks, rows, tables
 from fedleaf_client.data.labels.columns import Roles
-from fedleaf_client.data.labels.file_index import Filing, Skipped, some, split_crop
+from fedleaf_client.data.labels.file_index import FileIndex, Skipped, some, split_crop
 from fedleaf_client.data.labels.finder import Finder
 from fedleaf_client.data.labels.lab_folder import Choices, IsClass, LabFolder
 from fedleaf_client.data.labels.tables import Column, Table
@@ -20,7 +20,7 @@ _OLD_WORKBOOKS = {".xls", ".ods", ".numbers"}
 _ANNOTATIONS = {".txt", ".xml", ".json"}
 
 
-def read_layout(path: Path, is_class: IsClass = lambda name: False) -> tuple[LabFolder, Filing]:
+def read_layout(path: Path, is_class: IsClass = lambda name: False) -> tuple[LabFolder, FileIndex]:
     """`path` is a folder or a table. `is_class` knows names that are surely classes."""
     if path.is_dir():
         return _read(path, None, is_class)
@@ -28,15 +28,15 @@ def read_layout(path: Path, is_class: IsClass = lambda name: False) -> tuple[Lab
         problem = "is not a folder, a CSV file or an .xlsx workbook" if path.exists() else "does not exist"
         remedy = "Unpack it first" if path.suffix.casefold() in _ARCHIVES else "Give one of those"
         raise FedleafError(f"{path} {problem}. {remedy}.")
-    lab, filing = _read(path.parent, path, is_class)
-    if not filing.photos and not filing.skipped and not lab.top.count:
+    lab, file_index = _read(path.parent, path, is_class)
+    if not file_index.photos and not file_index.skipped and not lab.top.count:
         path = Path(os.path.abspath(path))  # noqa: PTH100
-        lab, filing = _read(path.parent.parent, path, is_class)  # As with labels/ beside images/.
-    if not filing.photos and not filing.skipped:
+        lab, file_index = _read(path.parent.parent, path, is_class)  # As with labels/ beside images/.
+    if not file_index.photos and not file_index.skipped:
         raise FedleafError(
             f"No column of {path} names a photo that exists. Put it in the folder that holds the photos."
         )
-    return lab, filing
+    return lab, file_index
 
 
 def advice(lab: LabFolder) -> str:
@@ -47,10 +47,10 @@ def advice(lab: LabFolder) -> str:
     )
 
 
-def _read(root: Path, given: Path | None, is_class: IsClass) -> tuple[LabFolder, Filing]:
+def _read(root: Path, given: Path | None, is_class: IsClass) -> tuple[LabFolder, FileIndex]:
     top = folders.scan(root)
     lab = LabFolder(top, *lab_file.find_lab_file(top, given), is_class)
-    unused = Filing()
+    unused = FileIndex()
     unused.leave_out("Photos in folders that lab.toml skips", _shown(top.remove_folders(lab.lab_file.labels.skip), lab))
     found_masks = masks.masks_among(top.all_photos())
     top.remove_photos(found_masks)
@@ -60,13 +60,13 @@ def _read(root: Path, given: Path | None, is_class: IsClass) -> tuple[LabFolder,
     if given and not found:
         return lab, unused
     columns.require_chosen(found, lab)
-    filing = _choose({table: columns.roles_of(table, lab) for table in found}, lab, finder, given)
-    filing.notes += unused.notes
-    _account_for_the_rest(filing, lab)
-    return lab, filing
+    file_index = _choose({table: columns.roles_of(table, lab) for table in found}, lab, finder, given)
+    file_index.notes += unused.notes
+    _account_for_the_rest(file_index, lab)
+    return lab, file_index
 
 
-def _choose(roles: dict[Table, Roles], lab: LabFolder, finder: Finder, given: Path | None) -> Filing:
+def _choose(roles: dict[Table, Roles], lab: LabFolder, finder: Finder, given: Path | None) -> FileIndex:
     """Take the classes from the folders only if lab.toml says so, or if no table gives others."""
     labels = lab.lab_file.labels
     labelling = {table: own for table, own in roles.items() if own.classes and (given or not labels.class_level)}
@@ -84,17 +84,17 @@ def _choose(roles: dict[Table, Roles], lab: LabFolder, finder: Finder, given: Pa
     elif by_folder and _only_folders_are_known(filed, labelling, lab):
         return _with_details(by_folder, roles, lab)
     _require_one_reading(labelling, filed, lab)
-    filing = Filing()
+    file_index = FileIndex()
     for table, own in labelling.items():
-        rows.add_rows(filing, table, own, lab, finder)
-        filing.reading.append(f"Classes come from {own.classes[0].title} of {table.name}. {_uses(table, own, lab)}")
-    classes = Counter(path for path, _ in {(photo.path, normalise(photo.spelling)) for photo in filing.photos})
-    filing.skipped += [
+        rows.add_rows(file_index, table, own, lab, finder)
+        file_index.reading.append(f"Classes come from {own.classes[0].title} of {table.name}. {_uses(table, own, lab)}")
+    classes = Counter(path for path, _ in {(photo.path, normalise(photo.spelling)) for photo in file_index.photos})
+    file_index.skipped += [
         Skipped(path, "two tables give it different classes") for path in sorted(classes) if classes[path] > 1
     ]
-    filing.photos = [photo for photo in dict.fromkeys(filing.photos) if classes[photo.path] == 1]
-    filing.given = {photo.side for photo in filing.photos}
-    return _with_details(filing, {table: own for table, own in roles.items() if table not in labelling}, lab)
+    file_index.photos = [photo for photo in dict.fromkeys(file_index.photos) if classes[photo.path] == 1]
+    file_index.given = {photo.side for photo in file_index.photos}
+    return _with_details(file_index, {table: own for table, own in roles.items() if table not in labelling}, lab)
 
 
 def _only_folders_are_known(filed: dict[Path, str], labelling: dict[Table, Roles], lab: LabFolder) -> bool:
@@ -132,12 +132,12 @@ def _require_one_reading(labelling: dict[Table, Roles], filed: dict[Path, str], 
             raise lab.refusal(f"{lab.top.path} is ambiguous: {problem}.", choices | by_folder)
 
 
-def _classes_in_folders(lab: LabFolder) -> Filing | None:
+def _classes_in_folders(lab: LabFolder) -> FileIndex | None:
     try:
-        filing = class_folders.from_folders(lab)
+        file_index = class_folders.from_folders(lab)
     except FedleafError:  # Folders that give no clear classes are no rival to a table that does.
         return None
-    return filing if len({photo.spelling for photo in filing.photos}) > 1 else None
+    return file_index if len({photo.spelling for photo in file_index.photos}) > 1 else None
 
 
 def _own_place(table: Table, lab: LabFolder) -> str | Path | None:
@@ -168,7 +168,7 @@ def _difference(table: Table, column: Column, filed: dict[Path, str], lab: LabFo
     return None
 
 
-def _with_details(filing: Filing, roles: dict[Table, Roles], lab: LabFolder) -> Filing:
+def _with_details(file_index: FileIndex, roles: dict[Table, Roles], lab: LabFolder) -> FileIndex:
     """Add the plots from tables that give no classes, and their sides unless the photos already have some."""
     plots, sides = {}, {}
     for table, own in roles.items():
@@ -176,16 +176,18 @@ def _with_details(filing: Filing, roles: dict[Table, Roles], lab: LabFolder) -> 
             photo, *namesakes = table.found[row][:2]
             if own.plot and not namesakes:
                 plots[photo] = own.plot.cells[row]
-            if side and not namesakes and filing.given <= {"train"}:
+            if side and not namesakes and file_index.given <= {"train"}:
                 sides[photo] = side
         uses = _uses(table, own._replace(classes=[], crop=None), lab)
-        filing.reading.append(f"{table.name} gives no classes of its own. {uses}")
+        file_index.reading.append(f"{table.name} gives no classes of its own. {uses}")
         unclear = [line for line, photos in zip(table.lines, table.found, strict=True) if len(photos) > 1]
         lines = sorted([*unclear, *(line for line, _ in table.missing)])
-        filing.leave_out(f"Rows of {table.name} that name no single photo", [f"line {line}" for line in lines])
-    filing.photos = [p._replace(plot=plots.get(p.path, p.plot), side=sides.get(p.path, p.side)) for p in filing.photos]
-    filing.given |= {photo.side for photo in filing.photos}
-    return filing
+        file_index.leave_out(f"Rows of {table.name} that name no single photo", [f"line {line}" for line in lines])
+    file_index.photos = [
+        p._replace(plot=plots.get(p.path, p.plot), side=sides.get(p.path, p.side)) for p in file_index.photos
+    ]
+    file_index.given |= {photo.side for photo in file_index.photos}
+    return file_index
 
 
 def _uses(table: Table, roles: Roles, lab: LabFolder) -> str:
@@ -200,10 +202,12 @@ def _uses(table: Table, roles: Roles, lab: LabFolder) -> str:
     return "; ".join(parts) + "."
 
 
-def _account_for_the_rest(filing: Filing, lab: LabFolder) -> None:
+def _account_for_the_rest(file_index: FileIndex, lab: LabFolder) -> None:
     photos, files = lab.top.all_photos(), lab.top.all_files()
-    placed = {entry.path for entry in filing.photos} | {entry.path for entry in filing.skipped}
-    filing.leave_out("Photos that no row or class folder labels", _shown([p for p in photos if p not in placed], lab))
+    placed = {entry.path for entry in file_index.photos} | {entry.path for entry in file_index.skipped}
+    file_index.leave_out(
+        "Photos that no row or class folder labels", _shown([p for p in photos if p not in placed], lab)
+    )
     stems = {photo.stem for photo in photos}
     kinds = {
         "Archives, until you unpack them,": [path for path in files if path.suffix.casefold() in _ARCHIVES],
@@ -215,7 +219,7 @@ def _account_for_the_rest(filing: Filing, lab: LabFolder) -> None:
         ],
     }
     for what, paths in kinds.items():
-        filing.leave_out(what, _shown(paths, lab))
+        file_index.leave_out(what, _shown(paths, lab))
 
 
 def _is_annotation_list(path: Path) -> bool:

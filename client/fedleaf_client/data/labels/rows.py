@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from fedleaf_client.data.labels.columns import Roles
-from fedleaf_client.data.labels.file_index import Filed, Filing, Side, Skipped, some
+from fedleaf_client.data.labels.file_index import Filed, FileIndex, Side, Skipped, some
 from fedleaf_client.data.labels.finder import Finder
 from fedleaf_client.data.labels.lab_folder import LabFolder
 from fedleaf_client.data.labels.tables import Column, Table
@@ -21,7 +21,7 @@ _NAMES_FILE = re.compile("label|class|name|map|categor|disease", re.IGNORECASE)
 _MAX_NAMES_BYTES = 2**20
 
 
-def add_rows(filing: Filing, table: Table, roles: Roles, lab: LabFolder, finder: Finder) -> None:
+def add_rows(file_index: FileIndex, table: Table, roles: Roles, lab: LabFolder, finder: Finder) -> None:
     (label,) = roles.classes
     classes = _classes(table, label, lab)
     crops = _filled(table, roles.crop, "crop", lab)
@@ -35,20 +35,24 @@ def add_rows(filing: Filing, table: Table, roles: Roles, lab: LabFolder, finder:
         row = next((row for row, _ in rows if classes[row]), rows[0][0])
         names = {normalise(name): name for row, _ in rows for name in classes[row]}
         if len(names) == 1:
-            spelling = filing.add_class(classes[row][0], crops[row] or None)
-            filing.photos += [Filed(photo, spelling, side, plots[row]) for side in dict.fromkeys(s for _, s in rows)]
+            spelling = file_index.add_class(classes[row][0], crops[row] or None)
+            file_index.photos += [
+                Filed(photo, spelling, side, plots[row]) for side in dict.fromkeys(s for _, s in rows)
+            ]
         else:
             why = (
                 f"several diseases or classes ({some(names.values())}), and a model learns one" if names else "no class"
             )
-            filing.skipped.append(Skipped(photo, f"line {table.lines[row]} of {table.name} gives it {why}"))
+            file_index.skipped.append(Skipped(photo, f"line {table.lines[row]} of {table.name} gives it {why}"))
     for line, cell in table.missing:
         if cell:
             reason = f"line {line} of {table.name} lists it, but there is no such photo"
-            filing.skipped.append(Skipped(lab.top.path / cell, reason))
-    filing.leave_out(f"Rows of {table.name} that name no photo", [f"line {n}" for n, cell in table.missing if not cell])
+            file_index.skipped.append(Skipped(lab.top.path / cell, reason))
+    file_index.leave_out(
+        f"Rows of {table.name} that name no photo", [f"line {n}" for n, cell in table.missing if not cell]
+    )
     again = [f"line {table.lines[row]}" for rows in by_photo.values() for row, _ in rows[1:]]
-    filing.leave_out(f"Rows of {table.name} that list a photo again, as the boxes of a detection export do,", again)
+    file_index.leave_out(f"Rows of {table.name} that list a photo again, as the boxes of a detection export do,", again)
 
 
 def own_side(table: Table, lab: LabFolder) -> Side | None:

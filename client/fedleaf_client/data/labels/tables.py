@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedleaf_client.data.labels import folders
-from fedleaf_client.data.labels.file_index import Filing, some
+from fedleaf_client.data.labels.file_index import FileIndex, some
 from fedleaf_client.data.labels.finder import Finder, is_file_name
 from fedleaf_client.data.labels.lab_folder import Choices, LabFolder
 from fedleaf_common.classes.names import normalise, words
@@ -51,7 +51,7 @@ class Table:
     missing: list[tuple[int, str]]
 
 
-def find_tables(lab: LabFolder, given: Path | None, finder: Finder, unused: Filing) -> list[Table]:
+def find_tables(lab: LabFolder, given: Path | None, finder: Finder, unused: FileIndex) -> list[Table]:
     """The tables that name photos, out of the `given` file, or those that lab.toml chooses, or all in the folder."""
     chosen = None if given and not lab.lab_file.labels.table else lab.lab_file.labels.table
     names = {normalise(name.replace("\\", "/")) for name in chosen or ()}
@@ -116,7 +116,7 @@ def _require_folders_meant(stale: dict[str, Sheet], lab: LabFolder) -> None:
             )
 
 
-def _sheets(path: Path, unused: Filing, *, needed: bool) -> list[Sheet]:
+def _sheets(path: Path, unused: FileIndex, *, needed: bool) -> list[Sheet]:
     try:
         return sheets.read(path)
     except FedleafError as error:
