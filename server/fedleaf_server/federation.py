@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
 
 from fedleaf_common import updates
 from fedleaf_common.arrays import Floats
@@ -38,6 +39,7 @@ class Job:
     progress: Progress
     sample: Callable[[int], Collection[str]] | None = None
     on_round: Callable[[int, Mapping[str, Floats]], None] = lambda number, offsets: None
+    strategy: Strategy | None = None
 
 
 class Federation:

@@ -18,6 +18,7 @@ from fedleaf_client.export.exporter import Exporter
 from fedleaf_client.lab import Lab
 from fedleaf_client.models.pretrained import checked_recipe
 from fedleaf_client.training.features import BackbonePool, FeatureExtractor
+from fedleaf_client.training.hooks import FedProx
 from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Settings
@@ -110,11 +111,12 @@ def stage(order: SimulationRequest, progress: Progress, workers: int | None = No
     progress.note(f"Loading {', '.join(dict.fromkeys(n for spec in specs.values() for n in spec.backbones))}")
     trains_here = workers or not settings.on_ray
     machine = settings if trains_here else settings.model_copy(update={"device": "cpu"})
+    hook = FedProx(settings.proximal) if settings.method == "fedprox" else None
     backbone_pool = BackbonePool(machine, trial.cache if trial else folder.cache, progress, workers or 1)
     trained_specs = [
         (lab, baselines.whole(specs[lab.name]) if settings.method == "whole" else specs[lab.name]) for lab in labs
     ]
-    trainers = [LocalTrainer(lab, FeatureExtractor(spec, backbone_pool)) for lab, spec in trained_specs]
+    trainers = [LocalTrainer(lab, FeatureExtractor(spec, backbone_pool), hook=hook) for lab, spec in trained_specs]
     if settings.method == "pooled":
         pool, spec = baselines.pool(labs, list(specs.values()), settings.rounds)
         trainers.append(LocalTrainer(pool, FeatureExtractor(spec, backbone_pool)))

@@ -13,6 +13,7 @@ from fedleaf_client.imaging.views import View
 from fedleaf_client.models.partial_layers import PartiallyTrainable
 from fedleaf_client.training.batches import round_batches
 from fedleaf_client.training.features import FeatureExtractor
+from fedleaf_client.training.hooks import LocalRound, TrainingHook
 from fedleaf_client.training.pipeline import DataPipeline, pipeline_for, require_private_stages
 from fedleaf_common import schedule
 from fedleaf_common.arrays import Floats, Integers
@@ -34,9 +35,16 @@ class LocalTrainer:
     Every method works on the backbones that `offsets` names.
     """
 
-    def __init__(self, dataset: Dataset, extractor: FeatureExtractor, seed_name: str | None = None) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        extractor: FeatureExtractor,
+        seed_name: str | None = None,
+        hook: TrainingHook | None = None,
+    ) -> None:
         """`seed_name` stands in for the lab's name in seeds, so that a folder trains alike under any name."""
         self.dataset, self.extractor, self._seed_name = dataset, extractor, seed_name or dataset.name
+        self.hook = hook
         self.own = sorted({photo.label for photo in dataset.on("train")})
         distinct = {photo.original: photo for photo in dataset.on("validation")}
         self.validation = [distinct[digest] for digest in sorted(distinct)[:_MAX_VALIDATION]]
@@ -121,13 +129,12 @@ class LocalTrainer:
         self, offsets: Offsets, number: int, heads: Heads, *, alone: bool = False
     ) -> tuple[dict[str, Floats], float]:
         """Run round `number` from `offsets`, updating `heads`. Returns each tail's change, and the mean loss."""
-        plan = self.extractor.plan
-        proximal = plan.proximal if plan.method == "fedprox" and not alone else 0
+        hook = None if alone else self.hook
         changes, losses = {}, []
         for name, offset in offsets.items():
             backbone = self.extractor.backbones[name]
             backbone.load_offset(offset)
-            losses += self._train_member(name, self.batches(self.pipeline_of(name), number), number, heads, proximal)
+            losses += self._train_member(name, self.batches(self.pipeline_of(name), number), number, heads, hook)
             changes[name] = backbone.change_from(offset)
         return changes, float(torch.stack(losses).mean())
 
@@ -162,7 +169,7 @@ class LocalTrainer:
         return [[View(pipeline.transform, photo, view) for photo, view in batch] for batch in batches]
 
     def _train_member(
-        self, name: str, batches: list[list[View]], number: int, heads: Heads, proximal: float
+        self, name: str, batches: list[list[View]], number: int, heads: Heads, hook: TrainingHook | None
     ) -> list[Tensor]:
         """The loss covers only classes of which the lab has photos, so it never argues against the others."""
         backbone, training, plan = (
@@ -180,11 +187,13 @@ class LocalTrainer:
         ]
         optimiser = torch.optim.Adam(groups, fused=True)
         chance = torch.Generator().manual_seed(derive_seed(plan.seed, self._seed_name, name, number))
-        starts = [(w, w.detach().clone()) for w in backbone.parameters() if w.requires_grad] if proximal else []
-        gains = {m.change: m.gain for m in backbone.modules() if isinstance(m, PartiallyTrainable)} if proximal else {}
+        steps = min(len(batches), training.max_steps)
+        local = self._local_round(name, number, steps) if hook else None
+        if hook and local:
+            hook.before_round(local)
         losses = []
         # A large lab adds several batches up in each step: more steps would go further than clipping lets a change go.
-        for step in np.array_split(np.arange(len(batches)), min(len(batches), training.max_steps)):
+        for step in np.array_split(np.arange(len(batches)), steps):
             for batch in (batches[index] for index in step):
                 embedding = self.embed(name, batch)
                 kept = (torch.rand(embedding.shape, generator=chance) >= training.dropout).to(embedding.device)
@@ -193,14 +202,29 @@ class LocalTrainer:
                 loss = nn.functional.cross_entropy(logits, targets, label_smoothing=training.label_smoothing)
                 (loss / len(step)).backward()  # type: ignore[no-untyped-call]
                 losses.append(loss.detach())
-            for weight, start in starts:  # FedProx (Li et al., 2020): the gradient of mu/2 times the squared change.
-                assert weight.grad is not None
-                weight.grad.add_(weight.detach() - start, alpha=proximal * gains.get(weight, 1) ** 2)
+            if hook and local:
+                hook.before_step(local)
             optimiser.step()
             optimiser.zero_grad()
+        if hook and local:
+            hook.after_round(local)
         if name in heads:
             heads[name] = head.detach().cpu().numpy()
         return losses
+
+    def _local_round(self, name: str, number: int, steps: int) -> LocalRound:
+        backbone = self.extractor.backbones[name]
+        parameters = {key: weight for key, weight in backbone.named_parameters() if weight.requires_grad}
+        gains = {m.change: m.gain for m in backbone.modules() if isinstance(m, PartiallyTrainable)}
+        return LocalRound(
+            lab=self.dataset.name,
+            backbone=name,
+            number=number,
+            steps=steps,
+            parameters=parameters,
+            start={key: weight.detach().clone() for key, weight in parameters.items()},
+            gains={key: gains.get(weight, 1.0) for key, weight in parameters.items()},
+        )
 
     def embed(self, name: str, views: Sequence[View]) -> Tensor:
         return self.through_tail(name, self.extractor.features(name, views), views[0].exact)

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -41,11 +41,17 @@ class Record(BaseModel):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
 
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
+
+
 class Stored(Record):
     """The top level of a stored file. A subclass raises the default of `format` when its layout changes.
 
-    It must then still open the earlier layouts, through defaults or a validator that runs before its fields'.
+    `migrations[n]` turns the JSON of format n into that of format n + 1. A step that only adds fields with defaults
+    needs none.
     """
+
+    migrations: ClassVar[Mapping[int, Migration]] = {}
 
     format: int = 1
 
@@ -116,6 +122,9 @@ def parse(kind: type[S], text: str | bytes, source: Path, remedy: str | None = N
         current = kind.model_fields["format"].default
         if data["format"] > current:
             raise FedleafError(f"{source} was written by a newer fedleaf. Upgrade fedleaf to open it.")
+        for step in sorted(kind.migrations):
+            if step >= data["format"]:
+                data = kind.migrations[step](data)
         return kind.model_validate(data | {"format": current})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise _damaged(source, remedy) from error
