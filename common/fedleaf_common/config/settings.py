@@ -55,6 +55,7 @@ class Settings(Machine, Plan):
     recipe: str | None = None
     common: str | None = None
     masking: bool = False
+    export: bool = True
     ray: bool = False
     ray_address: str | None = None
     ray_cpus: int = Field(2, ge=1)
