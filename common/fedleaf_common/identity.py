@@ -13,15 +13,19 @@ _ECDSA = ec.ECDSA(hashes.SHA256())
 
 
 def new_key() -> PrivateKey:
+    """A new private key for a lab."""
     return ec.generate_private_key(ec.SECP256R1())
 
 
 def private_pem(key: PrivateKey) -> str:
-    encoding, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    """A private key as text."""
+    encoding = serialization.Encoding.PEM
+    form = serialization.PrivateFormat.PKCS8
     return key.private_bytes(encoding, form, serialization.NoEncryption()).decode()
 
 
 def load_private(pem: str) -> PrivateKey:
+    """The private key in a text."""
     key = serialization.load_pem_private_key(pem.encode(), None)
     if not isinstance(key, PrivateKey):
         raise ValueError("not an elliptic-curve key")
@@ -29,6 +33,7 @@ def load_private(pem: str) -> PrivateKey:
 
 
 def public_pem(key: PrivateKey) -> str:
+    """The public half of a key, as text."""
     return _pem(key.public_key())
 
 
@@ -38,6 +43,7 @@ def fingerprint(pem: str) -> str:
 
 
 def sign(key: PrivateKey, data: bytes) -> bytes:
+    """A lab's signature of some bytes."""
     return key.sign(data, _ECDSA)
 
 

@@ -21,11 +21,9 @@ _Group = list[Photo]
 
 def of_crops(sites: Sequence[Dataset], crops: Sequence[str]) -> list[Dataset]:
     """Keep only these crops. A site that names no crop is taken to be named after it, and the other way round."""
-    wanted, sites, kept = (
-        {normalise(crop): crop for crop in crops},
-        [_with_crop(site) for site in sites],
-        list[Dataset](),
-    )
+    wanted = {normalise(crop): crop for crop in crops}
+    sites = [_with_crop(site) for site in sites]
+    kept = list[Dataset]()
     found = {normalise(leaf_class.crop): leaf_class.crop for site in sites for leaf_class in site.classes}
     if missing := [crop for key, crop in wanted.items() if key not in found]:
         raise FedleafError(f"--crops names {missing[0]}, but the folders hold only: {', '.join(found.values())}.")
@@ -44,15 +42,19 @@ def of_crops(sites: Sequence[Dataset], crops: Sequence[str]) -> list[Dataset]:
 def drawn(site: Dataset, experiment: Experiment) -> Dataset:
     """As many photos of each class as are asked for, in a seeded order. The next ones make up a missing test side."""
     train = experiment.train_per_class and experiment.train_per_class * experiment.labs_per_site
-    test, photos = experiment.test_per_class, list[Photo]()
+    test = experiment.test_per_class
+    photos = list[Photo]()
     if not (train or test) and experiment.partition == "even":
         return site
     draws_test = 0 if "test" in site.given else test or 0
     for groups in _by_class(_shuffled(site.on("test"), experiment.partition_seed)):
         photos += _take(groups, test)
     for groups in _by_class(_shuffled([p for p in site.photos if p.side != "test"], experiment.partition_seed)):
-        label, total = site.classes[groups[0][0].label].label, sum(map(len, groups))
-        first, tested, rest = _take(groups, train or 0), _take(groups, draws_test), _take(groups, 0 if train else None)
+        label = site.classes[groups[0][0].label].label
+        total = sum(map(len, groups))
+        first = _take(groups, train or 0)
+        tested = _take(groups, draws_test)
+        rest = _take(groups, 0 if train else None)
         if draws_test and not (tested and (first or rest)):
             raise FedleafError(
                 f"{label} in {site.root} has only {total} photos, which leaves none to train on or none to test. "
@@ -64,7 +66,8 @@ def drawn(site: Dataset, experiment: Experiment) -> Dataset:
 
 def deal(site: Dataset, experiment: Experiment) -> list[Dataset]:
     """The labs of a site whose photos are drawn and split. They all keep its test photos."""
-    labs, photos = experiment.labs_per_site, [photo for photo in site.photos if photo.side != "test"]
+    labs = experiment.labs_per_site
+    photos = [photo for photo in site.photos if photo.side != "test"]
     if labs == 1:
         return [replace(site, photos=_by_content(site.photos))]
     if experiment.partition == "even" and not experiment.train_per_class:
@@ -77,15 +80,16 @@ def deal(site: Dataset, experiment: Experiment) -> list[Dataset]:
     return [split.fill_empty(split.keep_trainable(hand, {"validation"} - hand.given), "validation") for hand in hands]
 
 
-def shares(kind: Partition, skew: float, classes: int, labs: int, chance: np.random.Generator) -> Floats:
+def shares(kind: Partition, skew: float, classes: int, labs: int, rng: np.random.Generator) -> Floats:
     """The share of each class that goes to each lab, shaped (classes, labs)."""
     weights = np.ones((classes, labs))
     if kind == "dirichlet":
-        weights = chance.dirichlet([skew] * labs, classes)
+        weights = rng.dirichlet([skew] * labs, classes)
     elif kind == "quantity":
-        weights *= chance.dirichlet([skew] * labs)
+        weights *= rng.dirichlet([skew] * labs)
     elif kind == "lacking":
-        lacked, order = max(1, round(skew * classes)), chance.permutation(classes)
+        lacked = max(1, round(skew * classes))
+        order = rng.permutation(classes)
         for lab in range(labs):
             weights[order[(lab * lacked + np.arange(lacked)) % classes], lab] = 0
         if classes - lacked < 2 or not weights.any(1).all():
@@ -105,9 +109,10 @@ def _in_turn(photos: Sequence[Photo], labs: int) -> list[list[Photo]]:
 
 
 def _by_shares(site: str, photos: Sequence[Photo], experiment: Experiment) -> list[list[Photo]]:
-    labs, by_class = experiment.labs_per_site, _by_class(photos)
-    chance = np.random.default_rng(derive_seed(experiment.partition_seed, site))
-    table = shares(experiment.partition, experiment.strength, len(by_class), labs, chance)
+    labs = experiment.labs_per_site
+    by_class = _by_class(photos)
+    rng = np.random.default_rng(derive_seed(experiment.partition_seed, site))
+    table = shares(experiment.partition, experiment.strength, len(by_class), labs, rng)
     hands: list[list[_Group]] = [[] for _ in range(labs)]
     for groups, row in zip(by_class, table, strict=True):
         for group, owner in zip(groups, _owners([len(group) for group in groups], row), strict=True):
@@ -159,7 +164,8 @@ def _shuffled(photos: Sequence[Photo], seed: int) -> list[Photo]:
 
 def _by_class(photos: Sequence[Photo]) -> list[list[_Group]]:
     """A group goes with the class of its first photo."""
-    groups, by_label = defaultdict(list), defaultdict(list)
+    groups = defaultdict(list)
+    by_label = defaultdict(list)
     for photo in photos:
         groups[photo.group].append(photo)
     for group in groups.values():

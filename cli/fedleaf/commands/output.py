@@ -29,11 +29,13 @@ def say(text: str) -> None:
 
 
 def show_run(results: Results, out: Path) -> None:
+    """Print a simulation's verdicts, and where its files are."""
     _show_results(results)
     say(f"Report: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
 
 
 def show_lab(results: Results, home: Path, run: Path) -> None:
+    """Print a deployed lab's verdict, and where its files are."""
     _show_results(results)
     if results.succession:
         say(f"{wording.succession(results.succession)} This run's model is {run / 'model.onnx'}.")
@@ -41,6 +43,7 @@ def show_lab(results: Results, home: Path, run: Path) -> None:
 
 
 def show_server(results: ServerResults) -> None:
+    """Print a server's state and its labs."""
     say(server_wording.state(results))
     rows = [
         [name, server_wording.lab_state(lab), str(lab.rounds), decimal(lab.upload_bytes), decimal(lab.download_bytes)]
@@ -68,6 +71,7 @@ def _show_results(results: Results) -> None:
 
 
 def show_comparison(comparison: Comparison, out: Path) -> None:
+    """Print the table of `compare`."""
     rows = [
         [name, *map(percent, (row.accuracy, row.deviation, row.macro_f1)), f"{row.seconds:.0f}" if row.seconds else ""]
         for name, row in comparison.rows.items()
@@ -77,6 +81,7 @@ def show_comparison(comparison: Comparison, out: Path) -> None:
 
 
 def show_bench(bench: "Bench") -> None:
+    """Print the table of `bench`."""
     reached = f"{bench.seconds_to_target:.1f}" if bench.seconds_to_target else "never"
     rows = [
         [
@@ -98,11 +103,13 @@ def show_bench(bench: "Bench") -> None:
         f"passes, and {percent(bench.coordination_share)} coordination, copying and averaging."
     )
     masked = f" A masked round takes {bench.ours.masked_seconds:.2f} seconds." if bench.ours.masked_seconds else ""
-    sent, received = decimal(bench.ours.upload_bytes), decimal(bench.ours.download_bytes)
+    sent = decimal(bench.ours.upload_bytes)
+    received = decimal(bench.ours.download_bytes)
     say(f"In a round, a lab sends {sent} and receives {received}.{masked}")
 
 
 def show_areas(segmented: Sequence["Segmented"]) -> None:
+    """Print each photo's affected share, or why it has none."""
     from fedleaf_client.imaging.segmentation import DOUBTS
 
     for row in segmented:
@@ -113,10 +120,12 @@ def show_areas(segmented: Sequence["Segmented"]) -> None:
 
 
 def show_inspection(inspection: "Inspection") -> None:
+    """Print the findings of `inspect`."""
     from fedleaf_client.data.dataset import skipped_notes
     from fedleaf_client.inspection import wording as words
 
-    found, lab = inspection.findings, inspection.dataset
+    found = inspection.findings
+    lab = inspection.dataset
     print(one_line(f"{found.lab}: {words.headline(found)}"))
     rows = [[label, str(count), *map(str, found.sides[label].values())] for label, count in found.classes.items()]
     table(["Class", "Photos", "Train", "Validation", "Test"], rows)
@@ -125,6 +134,7 @@ def show_inspection(inspection: "Inspection") -> None:
 
 
 def show_evaluation(evaluation: "Assessment") -> None:
+    """Print the figures of `evaluate`."""
     low, high = map(percent, evaluation.accuracy_interval)
     say(f"Accuracy {percent(evaluation.accuracy)} on {evaluation.photos} photos (95% interval {low} to {high})")
     say(f"Macro-F1 {percent(evaluation.macro_f1)}\n{wording.confidence(evaluation)}")
@@ -154,6 +164,7 @@ def show_coverage(assessment: "Assessment") -> None:
 
 
 def show_diagnoses(diagnoses: Sequence["Diagnosis"]) -> None:
+    """Print a line for each photo or plant."""
     from fedleaf_client.diagnosis.wording import evidence, sentence
 
     for diagnosis in diagnoses:
@@ -163,10 +174,12 @@ def show_diagnoses(diagnoses: Sequence["Diagnosis"]) -> None:
 
 
 def write_json(diagnoses: Sequence["Diagnosis"]) -> None:
+    """Print diagnoses as JSON."""
     print(json.dumps([dataclasses.asdict(diagnosis) for diagnosis in diagnoses], indent=1))
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print a table whose cells stay plain text."""
     columns = [Column(headers[0], overflow="fold"), *(Column(header, justify="right") for header in headers[1:])]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:

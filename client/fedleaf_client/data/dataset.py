@@ -13,7 +13,7 @@ from PIL import Image
 from fedleaf_client.data import duplicates
 from fedleaf_client.data.decoding.decode import INSTALL_HEIC, NEEDS_HEIC, decode
 from fedleaf_client.data.labels import folders, layout
-from fedleaf_client.data.labels import lab_file as naming
+from fedleaf_client.data.labels import lab_file as lab_files
 from fedleaf_client.data.labels.file_index import Filed, FileIndex, Side, Skipped, some
 from fedleaf_client.data.labels.lab_folder import Choices, LabFolder
 from fedleaf_client.data.scanning import survey
@@ -26,12 +26,14 @@ _REPEATED_SHARE = 0.9
 
 
 class PhotoChangedError(FedleafError):
-    pass
+    """A photo's file no longer holds what the run began with."""
 
 
 @dataclass(frozen=True)
 class LeafClass:
-    """`label` is the lab's own spelling, and `folders` every spelling found.
+    """One class of a lab.
+
+    `label` is the lab's own spelling, and `folders` every spelling found.
 
     `crop` and `name` are those agreed with other labs, and `key` the identity that follows from them.
     """
@@ -45,7 +47,9 @@ class LeafClass:
 
 @dataclass(frozen=True)
 class Photo:
-    """`label` indexes the lab's classes. `digest` is the SHA-256 of the file.
+    """One labelled photo file.
+
+    `label` indexes the lab's classes. `digest` is the SHA-256 of the file.
 
     Copies of one picture have the same `original`, and all that must stay on one side the same `group`. Both are the
     photo's own digest until `grouped` has compared the `look`s, of which it keeps the colours of the `border`.
@@ -62,6 +66,7 @@ class Photo:
     border: bytes = field(default=b"", kw_only=True, compare=False, repr=False)
 
     def open(self, size: int) -> Image.Image:
+        """The decoded picture, with the detail that an input of `size` pixels needs."""
         content = self.path.read_bytes() if self.path.is_file() else b""
         if hashlib.sha256(content).hexdigest() != self.digest:
             raise PhotoChangedError(f"{self.path} changed during the run. Put it back, or start a new run.")
@@ -70,7 +75,9 @@ class Photo:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`given` holds the sides that the user made. `notes` tell of anything passed over, apart from the `skipped`.
+    """A lab's classes and photos.
+
+    `given` holds the sides that the user made. `notes` tell of anything passed over, apart from the `skipped`.
 
     `reading` says where in its `source` the labels came from. `name_notes` tell of near misses with other labs' names.
     `trains_on_validation` holds only in a run that 0.1.0 or 0.2.0 began, whose last quarter of rounds train on a small
@@ -91,9 +98,11 @@ class Dataset:
     source: LabFolder | None = field(default=None, compare=False, repr=False)
 
     def on(self, side: Side) -> list[Photo]:
+        """The photos of one side of the split."""
         return [photo for photo in self.photos if photo.side == side]
 
     def noting(self, *notes: str) -> "Dataset":
+        """This dataset with more notes."""
         return replace(self, notes=(*self.notes, *notes))
 
     @property
@@ -102,14 +111,19 @@ class Dataset:
 
 
 def lab_name(folder: Path) -> str:
-    """A lab is named after its folder as the user typed it, not after the target of a link."""
+    """The name of the lab in a folder.
+
+    A lab is named after its folder as the user typed it, not after the target of a link.
+    """
     return folders.named(Path(os.path.abspath(folder.parent if folder.is_file() else folder)).name)  # noqa: PTH100
 
 
 def read_dataset(
     path: Path, progress: Progress, *, name: str | None = None, crop: str | None = None, classes: Set[str] = frozenset()
 ) -> Dataset:
-    """A lab that can train. `name` replaces the folder's, and `crop` serves where lab.toml gives none.
+    """Read a lab's folder or table, and refuse it unless it can train.
+
+    A lab that can train. `name` replaces the folder's, and `crop` serves where lab.toml gives none.
 
     `classes` are those of a run that has begun, which settle what would otherwise be asked.
     """
@@ -129,7 +143,9 @@ def collect(
     if crop is not None and not names.normalise(crop):
         raise FedleafError("--crop is empty. Give the crop's name, or leave the option out.")
     lab_file = source.lab_file.model_copy(update={"crop": source.lab_file.crop or crop})
-    classes = _classes(naming.agreed_names(file_index.classes, lab_file, source.lab_file_path, source.is_class), name)
+    classes = _classes(
+        lab_files.agreed_names(file_index.classes, lab_file, source.lab_file_path, source.is_class), name
+    )
     for line in file_index.reading if file_index.photos else ():
         progress.note(f"{name}: {line}")
     labels = {spelling: label for label, leaf_class in enumerate(classes) for spelling in leaf_class.folders}
@@ -146,12 +162,15 @@ def collect(
 def read_photos(
     root: Path, filed: Sequence[Filed], labels: dict[str, int], progress: Progress
 ) -> tuple[list[Photo], list[Skipped]]:
+    """The readable ones of the filed photos, and those that must be skipped."""
     with progress.bar(f"Reading {lab_name(root)}", len(filed)) as advance:
         findings = survey(root, [entry.path for entry in filed], advance)
-    photos, unread = [], []
+    photos = []
+    unread = []
     for entry, finding in zip(filed, findings, strict=True):
         if digest := finding["digest"].decode():
-            plot, label = names.normalise(entry.plot or "") or None, labels[entry.spelling]
+            plot = names.normalise(entry.plot or "") or None
+            label = labels[entry.spelling]
             photos.append(
                 Photo(
                     entry.path,
@@ -178,6 +197,7 @@ def grouped(labs: Sequence[Dataset]) -> list[Dataset]:
 
 
 def grouped_photos(labs: Sequence[Sequence[Photo]]) -> list[Photo]:
+    """All these labs' photos, each with its `original` and `group`."""
     photos = [photo for own in labs for photo in own]
     originals = duplicates.originals([p.digest for p in photos], [p.look for p in photos if p.look is not None])
     plots = [(number, photo.plot) if photo.plot else None for number, own in enumerate(labs) for photo in own]
@@ -186,6 +206,7 @@ def grouped_photos(labs: Sequence[Sequence[Photo]]) -> list[Photo]:
 
 
 def skipped_notes(skipped: Sequence[Skipped], root: Path) -> list[str]:
+    """A line for each of the first skipped files, and a count of the rest."""
     others = [entry for entry in skipped if entry.reason != NEEDS_HEIC]
     notes = [f"Skipped {folders.shown(entry.path, root)}: {entry.reason}." for entry in others[:_MAX_NAMED]]
     if len(others) > _MAX_NAMED:
@@ -196,6 +217,7 @@ def skipped_notes(skipped: Sequence[Skipped], root: Path) -> list[str]:
 
 
 def training_problem(lab: Dataset, source: LabFolder) -> str | None:
+    """Why the lab cannot train, or None if it can."""
     trained = {lab.classes[photo.label].label for photo in lab.on("train")}
     hint = "".join(f"\n- {line}" for line in (*lab.reading, *skipped_notes(lab.skipped, lab.root)[:1], *lab.notes))
     if lab.photos and "train" not in lab.given:
@@ -230,7 +252,8 @@ def _cropless(file_index: FileIndex, classes: Sequence[LeafClass]) -> list[str]:
 
 def _without_class_of_copies(lab: Dataset) -> Dataset:
     """A class that only repeats photos of others, such as a backup among the class folders, is no class."""
-    pictures, labels = defaultdict(set), defaultdict(set)
+    pictures = defaultdict(set)
+    labels = defaultdict(set)
     for photo in lab.photos:
         pictures[photo.label].add(photo.original)
         labels[photo.original].add(photo.label)

@@ -26,7 +26,8 @@ def originals(digests: Sequence[str], seen: Sequence[np.void]) -> dict[str, str]
     the search is repeated with one photo for each group, until it finds nothing.
     """
     usable = {digest: look for digest, look in zip(digests, seen, strict=True) if look["shorter_side"] >= _MIN_SIDE}
-    names, sets = sorted(usable), DisjointSet(digests)
+    names = sorted(usable)
+    sets = DisjointSet(digests)
     if len(names) > 1:
         rings = np.array([usable[name]["rings"] for name in names])
         keys = np.concatenate([signatures.search_keys(rings[i : i + _CHUNK]) for i in range(0, len(rings), _CHUNK)])
@@ -44,7 +45,8 @@ def groups(pictures: Sequence[str], plots: Sequence[tuple[int, str] | None]) -> 
 
     A plot is a lab's number and a name. The number keeps labs' plots apart, in digits that decide no side or order.
     """
-    sets, marks = DisjointSet(pictures), set()
+    sets = DisjointSet(pictures)
+    marks = set()
     for picture, plot in zip(pictures, plots, strict=True):
         if plot is not None:
             number, name = plot

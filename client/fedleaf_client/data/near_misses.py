@@ -33,7 +33,8 @@ def near(firsts: Sequence[str], seconds: Sequence[str], crops: Iterable[str] = (
     if not (firsts and seconds):
         return np.zeros((len(firsts), len(seconds)), bool)
     forms = np.array([_forms(name, dropped) for name in (*firsts, *seconds)], object).T
-    (gists, sorted_gists, wholes, marks), cut = forms, len(firsts)
+    (gists, sorted_gists, wholes, marks) = forms
+    cut = len(firsts)
     distances = (
         process.cdist(form[:cut], form[cut:], scorer=OSA.distance, score_cutoff=2, dtype=np.uint8)
         for form in (gists, sorted_gists, wholes)
@@ -61,7 +62,8 @@ def within(lab: Dataset) -> list[str]:
     """Each class that is spelt almost as another of its crop, which has at least as many training photos."""
     sizes = Counter(photo.label for photo in lab.on("train"))
     classes = [lab.classes[label] for label in sorted(range(len(lab.classes)), key=lambda label: -sizes[label])]
-    names, crops = [c.name for c in classes], [normalise(c.crop) for c in classes]
+    names = [c.name for c in classes]
+    crops = [normalise(c.crop) for c in classes]
     close = np.tril(near(names, names, (c.crop for c in classes)) & _equal(crops, crops))
     pairs = [(own, classes[row.argmax()]) for own, row in zip(classes, close, strict=True) if row.any()]
     return [_alias_line(own, other.name, "this lab") for own, other in pairs]
@@ -81,17 +83,20 @@ def against(lab: Dataset, agreed: Sequence[AgreedClass]) -> list[str]:
 
 def _misses(own: Sequence[LeafClass], others: dict[_Name, str], *, spare: bool) -> Iterator[str]:
     """`spare` means that `others` is the authority: a name on it is right, and one that is not is worth a line."""
-    held, known = {_key(c.crop, c.name) for c in own}, {_key(*name) for name in others}
+    held = {_key(c.crop, c.name) for c in own}
+    known = {_key(*name) for name in others}
     doubtful = [c for c in own if not (spare and _key(c.crop, c.name) in known)]
     foreign = [name for name in others if _key(*name) not in held]
-    own_crops, foreign_crops = [c.crop for c in doubtful], [name.crop for name in foreign]
+    own_crops = [c.crop for c in doubtful]
+    foreign_crops = [name.crop for name in foreign]
     same_crop = _equal([*map(normalise, own_crops)], [*map(normalise, foreign_crops)])
     no_crop = np.logical_or.outer([c == UNSPECIFIED for c in own_crops], [c == UNSPECIFIED for c in foreign_crops])
     lacked = ~np.isin([*map(normalise, foreign_crops)], [crop for crop, _ in held])
     near_crop = (no_crop | near(own_crops, foreign_crops)) & lacked
     same = _equal([normalise(c.name) for c in doubtful], [normalise(name.name) for name in foreign]) & near_crop
     misspelt = near([c.name for c in doubtful], [o.name for o in foreign], own_crops + foreign_crops)
-    lines, unlisted = {}, []
+    lines = {}
+    unlisted = []
     for row, c in enumerate(doubtful):
         # Every crop has healthy leaves, so those do not tell which crop a lab without one has.
         telling = near_crop[row] & ~(no_crop[row] & ("healthy" in words(c.name)))

@@ -27,13 +27,15 @@ _CHUNK = 16
 
 
 def cache_folder() -> Path:
+    """The user's folder for what fedleaf may forget at any time."""
     return Path(os.environ.get("FEDLEAF_CACHE") or platformdirs.user_cache_dir("fedleaf"))
 
 
 def survey(root: Path, paths: Sequence[Path], advance: Callable[[], None]) -> NDArray[np.void]:
     """A FINDING for each path. Those of `root` are kept in the user's cache folder, also after Ctrl-C."""
     store = cache_folder() / "photos" / f"{hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:32]}-{_VERSION}.npy"
-    findings, stamps = np.zeros(len(paths), FINDING), [_stamp(path) for path in paths]
+    findings = np.zeros(len(paths), FINDING)
+    stamps = [_stamp(path) for path in paths]
     unread = _recall(store, stamps, findings)
     for _ in range(len(paths) - len(unread)):
         advance()

@@ -9,7 +9,8 @@ from fedleaf_common.arrays import Floats, Pixels
 
 SIDE = 192
 _SMALL = 64
-_RINGS, _ANGLES = 16, 96
+_RINGS = 16
+_ANGLES = 96
 _BORDER = 5
 _HARMONICS = 6
 
@@ -26,11 +27,13 @@ LOOK = np.dtype(
 
 _RADII = (np.arange(_RINGS) + 2.5) / (_RINGS + 2) * (_SMALL / 2 - 1.5)
 _POINTS = _RADII[:, None] * np.exp(2j * np.pi * np.arange(_ANGLES) / _ANGLES) + (_SMALL - 1) * (1 + 1j) / 2
-_X, _Y = _POINTS.real.astype(np.float32), _POINTS.imag.astype(np.float32)
+_X = _POINTS.real.astype(np.float32)
+_Y = _POINTS.imag.astype(np.float32)
 _RIM = np.pad(np.zeros((_SMALL - 2 * _BORDER,) * 2, bool), _BORDER, constant_values=True)
 
 
 def look_of(picture: Image.Image) -> np.void:
+    """A picture's LOOK."""
     square = np.asarray(picture.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
     small = cv2.resize(cv2.blur(square, (3, 3)), (_SMALL, _SMALL), interpolation=cv2.INTER_AREA)
     grey = np.asarray(cv2.cvtColor(small, cv2.COLOR_RGB2GRAY), np.uint8)
@@ -52,7 +55,8 @@ def search_keys(rings: Pixels) -> Floats:
 
 def likeness(first: Pixels, second: Pixels) -> Floats:
     """For pairs of photos' rings, the correlation of their fine detail under the best turn and flip."""
-    a, b = np.fft.rfft(_detail(first)), np.fft.rfft(_detail(second))
+    a = np.fft.rfft(_detail(first))
+    b = np.fft.rfft(_detail(second))
     turned, flipped = (np.fft.irfft((a * other).sum(1), 2 * _ANGLES).max(1) for other in (b.conj(), b))
     return np.asarray(2 * np.maximum(turned, flipped))
 
@@ -69,6 +73,7 @@ def _detail(rings: Pixels) -> Floats:
 def _sharpness(square: Pixels) -> float:
     """The finest detail against the next coarser, so that contrast does not count."""
     grey = cv2.cvtColor(square, cv2.COLOR_RGB2GRAY).astype(np.float32)
-    soft, softer = cv2.GaussianBlur(grey, (0, 0), 1), cv2.GaussianBlur(grey, (0, 0), 2.5)
+    soft = cv2.GaussianBlur(grey, (0, 0), 1)
+    softer = cv2.GaussianBlur(grey, (0, 0), 2.5)
     fine, coarse = (cv2.meanStdDev(cv2.absdiff(a, b))[1].item() for a, b in ((grey, soft), (soft, softer)))
     return float(fine / (coarse + 1e-3))

@@ -39,12 +39,14 @@ class _Trained(files.Checksummed):
 
 
 def fingerprint(lab: Dataset) -> str:
+    """A digest of a lab's classes, photos and sides."""
     classes = [(leaf_class.key, leaf_class.label) for leaf_class in lab.classes]
     photos = [(photo.digest, photo.label, photo.side) for photo in lab.photos]
     return hashlib.sha256(ascii((classes, photos, sorted(lab.given))).encode()).hexdigest()
 
 
 def save_photos(folder: Path, lab: Dataset) -> None:
+    """Store the list of a lab's photos, with their classes and sides."""
     files.save(folder / PHOTOS_FILE, _list_photos(lab))
 
 
@@ -74,6 +76,7 @@ def stored_sides(folders: Iterable[Path]) -> dict[str, Side]:
 
 
 def stored_classes(folders: Iterable[Path]) -> set[str]:
+    """The classes in these folders' lists."""
     return {photo.label for photo in _stored(folders)}
 
 
@@ -84,7 +87,8 @@ def is_listed(folder: Path, lab: Dataset) -> bool:
 
 def what_changed(folder: Path, lab: Dataset) -> str:
     """How a lab differs from the list in `folder`, for a message."""
-    path, now = folder / PHOTOS_FILE, _list_photos(lab).photos
+    path = folder / PHOTOS_FILE
+    now = _list_photos(lab).photos
     then = files.load(_PhotoList, path).photos if path.exists() else now
     paths = sorted({photo.path for photo in set(now) ^ set(then)})
     if not paths:
@@ -93,17 +97,22 @@ def what_changed(folder: Path, lab: Dataset) -> str:
 
 
 def only_listed(lab: Dataset, digests: Set[str]) -> Dataset:
-    """A run that has begun goes on without the photos that it did not begin with."""
+    """The lab with only the photos of these digests.
+
+    A run that has begun goes on without the photos that it did not begin with.
+    """
     kept = tuple(photo for photo in lab.photos if photo.digest in digests)
     note = f"Photos that this run did not begin with wait for the next ({len(lab.photos) - len(kept)})."
     return lab if len(kept) == len(lab.photos) else replace(lab, photos=kept).noting(note)
 
 
 def save_trained(folder: Path, digests: Set[str]) -> None:
+    """Store the digests of the photos that a run's backbones train on."""
     files.save(folder / TRAINED_FILE, _Trained(sha256=sorted(digests)))
 
 
 def load_trained(folder: Path) -> frozenset[str]:
+    """The digests that `save_trained` stored."""
     return frozenset(files.load(_Trained, folder / TRAINED_FILE).sha256)
 
 

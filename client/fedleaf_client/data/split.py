@@ -113,7 +113,8 @@ def _keep_out(dataset: Dataset, side: Side, groups: Set[str], used: str) -> Data
 
 def keep_trainable(dataset: Dataset, drawn: Set[str]) -> Dataset:
     """An exception to stability: a class with no training photo gets a group back from the sides that we drew."""
-    trainable, returned = {photo.label for photo in dataset.on("train")}, set()
+    trainable = {photo.label for photo in dataset.on("train")}
+    returned = set()
     for photo in dataset.photos:
         if photo.side in drawn and photo.label not in trainable:
             returned.add(photo.group)

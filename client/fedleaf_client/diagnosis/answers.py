@@ -33,11 +33,13 @@ class Plant:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`label` is the likeliest class even if the answer is not `sure`. Then `doubt` says why not.
+    """The answer for one photo or one plant.
+
+    `label` is the likeliest class even if the answer is not `sure`. Then `doubt` says why not.
 
     `unverified` marks a class that only other labs had photos of. `affected` is the lesions' share of the leaf, where
-    the leaf could be outlined. A file that could not be read has an `error`, and no label. Only an answer from
-    several photos has a `plant`.
+    the leaf could be outlined. A file that could not be read has an `error`, and no label. Only an answer from several
+    photos has a `plant`.
     """
 
     photo: str
@@ -57,6 +59,7 @@ def sure_from(classes: int) -> float:
 
 
 def is_sure(probabilities: Floats, strangeness: Floats, least: float) -> Flags:
+    """For each photo, whether it is familiar and its likeliest class reaches the probability `least`."""
     return np.asarray((probabilities.max(-1) >= least) & (strangeness <= 1))
 
 

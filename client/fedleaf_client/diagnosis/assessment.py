@@ -36,14 +36,19 @@ class Sample:
 
 
 def assess(model: Model, path: Path, progress: Progress) -> Assessment:
+    """Score a model on the labelled photos that it did not train on."""
     return score(model, sample(model, path, progress), progress)
 
 
 def sample(model: Model, path: Path, progress: Progress) -> Sample:
-    """Of a folder with a split, the test side or else the validation side. Never a photo known to be trained on."""
+    """Choose the photos to score.
+
+    Of a folder with a split, the test side or else the validation side. Never a photo known to be trained on.
+    """
     classes = _classes(model)
     source, file_index = layout.read_layout(path, lambda name: bool(_matches(name, classes)))
-    root, side = source.top.path, next((side for side in _SCORED if side in file_index.given), "train")
+    root = source.top.path
+    side = next((side for side in _SCORED if side in file_index.given), "train")
     names = sorted({photo.spelling for photo in file_index.photos if photo.side == side})
     unknown = [name for name in names if not _matches(name, classes)]
     if names and unknown == names:
@@ -74,7 +79,9 @@ def sample(model: Model, path: Path, progress: Progress) -> Sample:
 
 
 def score(model: Model, sample: Sample, progress: Progress) -> Assessment:
-    rows, strangeness = [], []
+    """A model's figures on a sample."""
+    rows = []
+    strangeness = []
     with progress.bar("Scoring", len(sample.photos)) as advance:
         for photo in sample.photos:
             reading = model.read(photo.path)
@@ -83,7 +90,8 @@ def score(model: Model, sample: Sample, progress: Progress) -> Assessment:
             advance()
     labels = [model_class.label for model_class in _classes(model)]
     never_predicted = ((0, 0), (0, len(model.metadata.untrained)))
-    probabilities, truth = np.pad(rows, never_predicted), np.array([photo.label for photo in sample.photos])
+    probabilities = np.pad(rows, never_predicted)
+    truth = np.array([photo.label for photo in sample.photos])
     sure = is_sure(np.array(rows), np.array(strangeness), model.metadata.sure_from)
     unknown = {}
     for label, name in enumerate(sample.unknown, len(labels)):
@@ -151,7 +159,8 @@ def _label(name: str, classes: Sequence[ModelClass], path: Path) -> int:
 
 def same_class(first: str, second: str) -> bool:
     """Whether two folder names are one class. Their crops count only when both give one."""
-    (crop, name), (other_crop, other_name) = split_crop(first), split_crop(second)
+    (crop, name) = split_crop(first)
+    (other_crop, other_name) = split_crop(second)
     if crop and other_crop and normalise(crop) != normalise(other_crop):
         return False
     return normalise(name) == normalise(other_name) or normalise(first) == normalise(second)

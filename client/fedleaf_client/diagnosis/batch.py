@@ -24,7 +24,8 @@ def diagnose(
     diagnoses, unread = _each(model, photos, progress, heat, paths)
     if not plants:
         return diagnoses, unread
-    by_photo, loose = dict(zip(photos, diagnoses, strict=True)), [path for path in found if not path.is_dir()]
+    by_photo = dict(zip(photos, diagnoses, strict=True))
+    loose = [path for path in found if not path.is_dir()]
     groups = {folders.printable(path): own for path, own in found.items() if path.is_dir()}
     groups |= {", ".join(map(folders.printable, loose)): loose} if loose else {}
     return [model.combine(name, [by_photo[photo] for photo in own]) for name, own in groups.items()], unread
@@ -36,7 +37,8 @@ def _each(
     if heat:
         model.require_heat()
         out_folder.claim(heat / _HEAT_INDEX, _HEAT_COLUMNS, sources)
-    diagnoses, drawn = [], []
+    diagnoses = []
+    drawn = []
     unread: list[FedleafError] = []
     with progress.bar("Diagnosing", len(photos)) as advance:
         for photo, stem in zip(photos, out_folder.distinct_stems(photos), strict=True):

@@ -15,6 +15,7 @@ Given = str | os.PathLike[str] | Image.Image | NDArray[Any]
 
 
 def source_of(photo: Given) -> Path | Image.Image:
+    """What the caller gave as a photo, as a path or a picture."""
     if isinstance(photo, Image.Image):
         return photo
     if isinstance(photo, np.ndarray):
@@ -27,6 +28,7 @@ def source_of(photo: Given) -> Path | Image.Image:
 
 
 def name_of(photo: Given, unnamed: str) -> str:
+    """The name under which a given photo is reported."""
     path = os.fspath(photo) if isinstance(photo, str | os.PathLike) else getattr(photo, "filename", None)
     return folders.printable(path) if path else unnamed
 

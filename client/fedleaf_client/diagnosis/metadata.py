@@ -14,7 +14,7 @@ HEAT_SIDE = 7
 
 
 class ModelClass(Record):
-    """`folders` lists every spelling that the lab's folders used for the class."""
+    """One class of a model. `folders` lists every spelling that the lab's folders used for the class."""
 
     label: str
     folders: tuple[str, ...]
@@ -22,25 +22,29 @@ class ModelClass(Record):
 
 
 class Tested(Record):
+    """A model's accuracy on its lab's test photos."""
+
     photos: int
     accuracy: float
     accuracy_interval: tuple[float, float]
 
 
 class Checksum(Record):
-    """Of the file's first `length` bytes, which are all but its metadata."""
+    """The checksum of a model file. Of the file's first `length` bytes, which are all but its metadata."""
 
     length: int
     crc32: int
 
 
 class Metadata(Checksummed):
-    """`classes` are the output's columns; `untrained` were wanted but no lab trained them, so they have none.
+    """All that a model file says about itself.
 
-    The input is the upright RGB photo squeezed to `size` by `size` pixels, as uint8 (photos, size, size, 3).
-    A model with a `preparation` takes the photo after that as its input "prepared", instead or as well.
-    A model of format 1 has no `safeguards`, and its one output is not calibrated.
-    `telling_background` means that the borders of the lab's photos gave their classes away.
+    `classes` are the output's columns; `untrained` were wanted but no lab trained them, so they have none.
+
+    The input is the upright RGB photo squeezed to `size` by `size` pixels, as uint8 (photos, size, size, 3). A model
+    with a `preparation` takes the photo after that as its input "prepared", instead or as well. A model of format 1 has
+    no `safeguards`, and its one output is not calibrated. `telling_background` means that the borders of the lab's
+    photos gave their classes away.
     """
 
     format: int = 3

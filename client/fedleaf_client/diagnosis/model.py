@@ -30,6 +30,8 @@ class Reading(NamedTuple):
 
 
 class Model:
+    """A lab's trained model, ready to diagnose photos. `fedleaf.load` opens one."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._session, self.metadata = model_file.open_model(self.path)
@@ -47,9 +49,11 @@ class Model:
         one_array = isinstance(photos, np.ndarray) and photos.dtype.kind in "uif" and photos.ndim < 4
         if one_array or isinstance(photos, str) or not isinstance(photos, Iterable):
             raise FedleafError("predict_plant takes a list of photos. For a single one, use predict.")
-        diagnoses, unread = [], []
+        diagnoses = []
+        unread = []
         for number, photo in enumerate(photos, 1):
-            source, name = given.source_of(photo), given.name_of(photo, f"photo {number}")
+            source = given.source_of(photo)
+            name = given.name_of(photo, f"photo {number}")
             try:
                 diagnoses.append(self.diagnosis(name, self.read(source)))
             except UnreadablePhotoError as error:
@@ -64,18 +68,25 @@ class Model:
         return self.overlay(self.read(given.source_of(photo)))
 
     def probabilities(self, photo: Path) -> Floats:
+        """The calibrated probability of each of `labels`."""
         return self.read(photo).probabilities
 
     def read(self, photo: Path | Image.Image, content: bytes | None = None) -> Reading:
-        """Always one photo at a time, so that no score depends on which others came with it."""
+        """Run the graph on a photo.
+
+        Always one photo at a time, so that no score depends on which others came with it.
+        """
 
         def upright(size: int) -> Image.Image:
             return from_image(photo, size) if isinstance(photo, Image.Image) else decode(photo, size, content)
 
-        size, preparation, inputs = self.metadata.size, self.metadata.preparation, {}
+        size = self.metadata.size
+        preparation = self.metadata.preparation
+        inputs = {}
         if preparation and PREPARED_INPUT in self._inputs:
             picture = upright(preparation.size)
-            inputs[PREPARED_INPUT], picture = prepare(picture, preparation)[None], framed(picture, preparation)
+            inputs[PREPARED_INPUT] = prepare(picture, preparation)[None]
+            picture = framed(picture, preparation)
         if INPUT in self._inputs:
             picture = upright(size)
             inputs[INPUT] = to_input(picture, size)[None]
@@ -85,7 +96,9 @@ class Model:
         return Reading(picture, probabilities, float(more[0]) if more else 0, more[1] if more else None)
 
     def diagnosis(self, photo: str, reading: Reading) -> Diagnosis:
-        label, familiar = self.labels[reading.probabilities.argmax()], reading.strangeness <= 1
+        """The answer that a reading gives."""
+        label = self.labels[reading.probabilities.argmax()]
+        familiar = reading.strangeness <= 1
         sure = bool(answers.is_sure(reading.probabilities, np.array(reading.strangeness), self.metadata.sure_from))
         doubt: Doubt | None = None if sure else "unclear" if familiar else "unfamiliar"
         return Diagnosis(
@@ -99,12 +112,15 @@ class Model:
         )
 
     def combine(self, plant: str, diagnoses: Sequence[Diagnosis]) -> Diagnosis:
+        """One answer for a plant, from those for its photos."""
         return answers.combine(plant, diagnoses, self.metadata.sure_from, self.unverified)
 
     def overlay(self, reading: Reading) -> Image.Image:
+        """A reading's picture under its heat map."""
         self.require_heat()
         return overlays.heat_overlay(reading.picture, np.asarray(reading.heat))
 
     def require_heat(self) -> None:
+        """Refuse a model that gives no heat map."""
         if not self.metadata.safeguards:
             raise FedleafError(f"{self.path} is from fedleaf 0.1.0, and has no heat map. Train it again to get one.")

@@ -21,13 +21,15 @@ onnxruntime.disable_telemetry_events()
 def sealed(model: "onnx.ModelProto", metadata: Metadata) -> bytes:
     """Protobuf reads two messages end to end as one, so the metadata can follow the bytes that it vouches for."""
     model.ClearField("metadata_props")
-    graph, end = model.SerializeToString(), type(model)()
+    graph = model.SerializeToString()
+    end = type(model)()
     checked = metadata.model_copy(update={"checksum": Checksum(length=len(graph), crc32=zlib.crc32(graph))})
     end.metadata_props.add(key=KEY, value=files.to_json(checked))
     return bytes(graph + end.SerializeToString())
 
 
 def open_model(path: Path) -> tuple[onnxruntime.InferenceSession, Metadata]:
+    """The session and the metadata of a model file that is whole."""
     if not path.is_file():
         raise FedleafError(f"There is no model file at {path}. A run leaves one at RUN/labs/<lab>/model.onnx.")
     options = onnxruntime.SessionOptions()
@@ -47,6 +49,7 @@ def open_model(path: Path) -> tuple[onnxruntime.InferenceSession, Metadata]:
 
 
 def damaged(path: Path) -> FedleafError:
+    """The error for a model file that is not whole."""
     return FedleafError(f"{path} is damaged, or was changed after fedleaf wrote it. {_REMEDY}")
 
 

@@ -65,7 +65,10 @@ def remember(model: Path, folder: Path) -> None:
 
 
 def training(folder: Path | None) -> Training:
-    """A simulation keeps one list for all its labs and seasons. In a lab's home, each run lists what it added."""
+    """The photos that the model in a run's folder trained on.
+
+    A simulation keeps one list for all its labs and seasons. In a lab's home, each run lists what it added.
+    """
     if folder is None:
         return Training(frozenset(), known=False)
     if folder.parent.name == "runs" and folder.name.isdecimal():
@@ -89,7 +92,9 @@ def _candidates(own: Path, near: Sequence[Path]) -> Iterator[Path]:
 
 def _made(folder: Path, model: Model) -> bool:
     """A file's place proves nothing, since any model can be copied there. It must also agree with the run's outcome."""
-    exported, outcome, metadata = folder / _MODEL_FILE, folder / _OUTCOME_FILE, model.metadata
+    exported = folder / _MODEL_FILE
+    outcome = folder / _OUTCOME_FILE
+    metadata = model.metadata
     if not _describes(files.load(LabOutcome, outcome), metadata):
         return False
     if not metadata.safeguards:  # A model of 0.1.0 carries no figures by which to tell it from another season's.

@@ -24,7 +24,10 @@ _MAX_LOSS = 0.01
 
 
 def shrink(model: Model, photos: Path, out: Path, progress: Progress) -> tuple[Assessment, Assessment]:
-    """Returns the figures before and after, on the same photos."""
+    """Write the model with 8-bit weights, unless that costs a point of accuracy.
+
+    Returns the figures before and after, on the same photos.
+    """
     if out.exists():
         raise FedleafError(f"{out} already exists. Give another --out.")
     if model.metadata.int8:
@@ -49,7 +52,8 @@ def shrink(model: Model, photos: Path, out: Path, progress: Progress) -> tuple[A
 def quantised(model: Model) -> bytes:
     """Weights are rounded with a scale for each output channel. Most are widened again as the model loads."""
     proto = _with_integer_products(model.path)
-    graph, stored = proto.graph, {weights.name: weights for weights in proto.graph.initializer}
+    graph = proto.graph
+    stored = {weights.name: weights for weights in proto.graph.initializer}
     axes = {node.input[1]: axis for node in graph.node if (axis := _output_axis(node)) is not None}
     for name, axis in axes.items():
         if name in stored and (weights := numpy_helper.to_array(stored[name])).size >= _MIN_WEIGHTS:

@@ -18,6 +18,7 @@ UNVERIFIED = "Unverified locally: only other labs had photos of this class."
 
 
 def sentence(diagnosis: Diagnosis) -> str:
+    """A diagnosis in one line."""
     if diagnosis.label is None:
         return f"not read, as {diagnosis.error}"
     if diagnosis.doubt == "unfamiliar":

@@ -49,7 +49,8 @@ def epsilon_of(costs: Iterable[Cost], delta: float, order: float) -> float:
 
 def least_noise(costs_at: Callable[[float], Iterable[Cost]], epsilon: float, delta: float, order: float) -> float:
     """The least noise at which the costs stay within the budget, or MAX_NOISE if none below it does."""
-    low, high = 0.1, MAX_NOISE
+    low = 0.1
+    high = MAX_NOISE
     while high / low > 1.001:
         middle = (low * high) ** 0.5
         low, high = (low, middle) if epsilon_of(costs_at(middle), delta, order) <= epsilon else (middle, high)

@@ -11,7 +11,10 @@ FILE_NAME = "budget.json"
 
 
 class Entry(files.Record):
-    """`values` are noisy counts, kept so that the same question gets the same answer at no further cost."""
+    """One paid release.
+
+    `values` are noisy counts, kept so that the same question gets the same answer at no further cost.
+    """
 
     what: str
     cost: Cost
@@ -27,8 +30,12 @@ class _Book(files.Checksummed):
 
 
 class Ledger:
+    """A lab's privacy budget, and the releases that it has paid for."""
+
     def __init__(self, home: Path, epsilon: float, delta: float) -> None:
-        self.epsilon, self.delta, self._path = epsilon, delta, home / FILE_NAME
+        self.epsilon = epsilon
+        self.delta = delta
+        self._path = home / FILE_NAME
         book = files.load(_Book, self._path) if self._path.exists() else _Book(entries={})
         self.entries = book.entries
         self._inherited = self.costs[: book.inherited]
@@ -39,9 +46,11 @@ class Ledger:
         return [entry.cost for entry in self.entries.values()]
 
     def spend(self) -> Spend:
+        """How much of the budget is used."""
         return Spend(epsilon=epsilon_of(self.costs, self.delta, self.order), budget=self.epsilon, delta=self.delta)
 
     def require(self, cost: Cost) -> None:
+        """Refuse a release that the budget cannot pay for."""
         if epsilon_of([*self.costs, cost], self.delta, self.order) > self.epsilon:
             raise LabError(Failure.BUDGET, self.spent_message())
 
@@ -55,6 +64,7 @@ class Ledger:
         return self.entries[key]
 
     def spent_message(self) -> str:
+        """What to tell a lab whose budget is used up."""
         return (
             f"This lab's privacy budget is spent: epsilon {self.spend().epsilon:.2f} of {self.epsilon:g}. "
             "It sends nothing more. To go on, accept a larger total with --epsilon."

@@ -18,5 +18,8 @@ def uniform(*shape: int) -> Floats:
 
 
 def gaussian(deviation: float, *shape: int) -> Floats:
-    """Each value is a sum of four draws, as in Opacus's secure mode, against attacks on the gaps between floats."""
+    """Gaussian noise from the operating system's generator.
+
+    Each value is a sum of four draws, as in Opacus's secure mode, against attacks on the gaps between floats.
+    """
     return np.asarray(ndtri(uniform(_DRAWS, *shape)).sum(0) * deviation / math.sqrt(_DRAWS))

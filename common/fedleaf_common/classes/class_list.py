@@ -19,16 +19,23 @@ _TITLES = {"class", "classes", "classname", "label", "disease", "name"}
 
 
 class AgreedClass(Record):
+    """A class on the coordinator's list. One without a crop fits any."""
+
     crop: str | None = Field(pattern=_NAME)
     name: str = Field(pattern=_NAME)
 
 
 class ClassList(Stored):
+    """The coordinator's list of classes."""
+
     classes: tuple[AgreedClass, ...] = Field((), max_length=MAX_CLASSES)
 
 
 def read_class_list(path: Path) -> ClassList:
-    """A table with the columns crop and class, or a class on each line, alone or as `Crop___class`."""
+    """Read the list that a coordinator wrote.
+
+    A table with the columns crop and class, or a class on each line, alone or as `Crop___class`.
+    """
     if not path.is_file() or path.stat().st_size > _MAX_BYTES:
         raise FedleafError(
             f"{path} is no class list. Give a CSV or .xlsx file of at most 1 MB, with the columns crop and class."

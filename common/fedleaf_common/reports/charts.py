@@ -110,7 +110,7 @@ def contest(comparison: Comparison) -> str:
 
 
 def learning_curve(lab: LabResult, rounds: int, figure: str) -> str | None:
-    """`figure` is "loss" or "accuracy"."""
+    """A lab's curves by round, federated and alone. `figure` is "loss" or "accuracy"."""
     curves = {
         kind: [(number, value) for number, point in curve.items() if (value := getattr(point, figure)) is not None]
         for kind, curve in lab.curves.items()
@@ -133,6 +133,8 @@ def learning_curve(lab: LabResult, rounds: int, figure: str) -> str | None:
 
 
 def summed_scores(scores: Mapping[int, float], rounds: int) -> str | None:
+    """The summed validation accuracy by round."""
+
     def draw(axes: Axes) -> None:
         axes.plot(list(scores), list(scores.values()), marker=".", color=_COLOURS["federated"])
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

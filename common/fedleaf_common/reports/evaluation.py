@@ -34,7 +34,10 @@ class Assessment(Evaluation):
 
 
 def evaluate(probabilities: Floats, truth: Integers, labels: Sequence[str], sure: Flags | None = None) -> Evaluation:
-    """`probabilities` is shaped (photos, classes), with at least one photo."""
+    """A classifier's figures on labelled photos.
+
+    `probabilities` is shaped (photos, classes), with at least one photo.
+    """
     predicted = probabilities.argmax(1)
     confusion = classification.confusion_matrix(truth, predicted, len(labels))
     rates = classification.rates(classification.one_vs_rest(confusion))

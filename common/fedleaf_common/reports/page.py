@@ -9,7 +9,7 @@ from fedleaf_common.results import Comparison, Results, ServerResults
 
 
 def render(results: Results, previews: Mapping[str, bytes] | None = None) -> str:
-    """`previews` are PNG pictures by caption."""
+    """A run's report as one page. `previews` are PNG pictures by caption."""
     pictures = {
         name: f"data:image/png;base64,{base64.b64encode(png).decode()}" for name, png in (previews or {}).items()
     }
@@ -17,8 +17,10 @@ def render(results: Results, previews: Mapping[str, bytes] | None = None) -> str
 
 
 def render_comparison(comparison: Comparison) -> str:
+    """The page of `compare`."""
     return fill("comparison.html.jinja", results=comparison, charts=charts)
 
 
 def render_server(results: ServerResults) -> str:
+    """The server's report as one page."""
     return fill("server.html.jinja", results=results, charts=charts, server_wording=server_wording)

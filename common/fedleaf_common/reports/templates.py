@@ -7,6 +7,7 @@ from fedleaf_common.reports import wording
 
 
 def fill(template: str, **values: object) -> str:
+    """A page from its template, with every value escaped."""
     environment = Environment(
         loader=PackageLoader("fedleaf_common.reports", ""),
         autoescape=True,

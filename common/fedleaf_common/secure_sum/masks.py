@@ -12,10 +12,12 @@ _PROBE = X25519PrivateKey.generate()
 
 
 def public_key(secret: bytes) -> bytes:
+    """The X25519 public key of a secret."""
     return X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()
 
 
 def agree(secret: bytes, public: bytes) -> bytes:
+    """The secret that two labs share, from one's secret and the other's public key."""
     return X25519PrivateKey.from_private_bytes(secret).exchange(X25519PublicKey.from_public_bytes(public))
 
 

@@ -18,7 +18,7 @@ _NONCE = bytes(12)
 
 
 class ProtocolError(Exception):
-    pass
+    """A step of a sum that a lab refuses to take."""
 
 
 def _fresh() -> bytes:
@@ -49,6 +49,7 @@ class Participant(Record, frozen=False):
     def open(
         self, key: identity.PrivateKey, *, weight: int, min_labs: int, circle: Sequence[str], names_classes: bool = True
     ) -> Offer:
+        """Make this lab's signed offer of fresh keys."""
         unsigned = Offer(
             lab=self.lab,
             run=self.run,
@@ -93,7 +94,9 @@ class Participant(Record, frozen=False):
         _require(bool(self.held) and self.subject is None, "a value was asked for out of turn")
         asked = [*(name for name, labs in terms.groups.items() if self.lab in labs), *terms.counts]
         _require(set(asked) <= arrays.keys(), "the terms count on a value that this lab does not have")
-        self.subject, circle, context = subject, terms.circle_of(self.lab), (terms.digest, subject)
+        self.subject = subject
+        circle = terms.circle_of(self.lab)
+        context = (terms.digest, subject)
         pairs = {p: masks.agree(self.mask_secret, offer.mask_key) for p, offer in terms.offers.items() if p != self.lab}
         mates = {p: masks.agree(self.channel_secret, terms.offers[p].channel_key) for p in circle if p != self.lab}
         masked = {}
@@ -108,6 +111,7 @@ class Participant(Record, frozen=False):
         return masked
 
     def confirm(self, key: identity.PrivateKey, survivors: Sequence[str]) -> bytes:
+        """Sign the list of the labs whose values are in the sum."""
         return identity.sign(key, self._settle(survivors))
 
     def unmask(self, survivors: Sequence[str], signatures: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -136,7 +140,8 @@ class Participant(Record, frozen=False):
 
     def _settle(self, survivors: Sequence[str]) -> bytes:
         """Bind this lab to one list of survivors, and return the statement of it."""
-        terms, listed = self._agreed(), tuple(sorted(survivors))
+        terms = self._agreed()
+        listed = tuple(sorted(survivors))
         _require(self.subject is not None and self.lab in listed, "this lab is not in the sum")
         _require(terms.allows(listed), "the sum is over too few labs")
         _require(self.survivors in (None, listed), "the same sum was asked for over other labs")

@@ -15,7 +15,8 @@ def unmask(
     revealed: Mapping[str, Mapping[str, bytes]],
 ) -> None:
     """Turn the survivors' masked totals into plain ones, in place. `revealed` holds each answering lab's shares."""
-    context, holders = (terms.digest, subject), sorted(revealed)[: terms.threshold]
+    context = (terms.digest, subject)
+    holders = sorted(revealed)[: terms.threshold]
     for lab in terms.offers:
         secret = shamir.combine({terms.point(holder): revealed[holder][lab] for holder in holders})
         totals_with_lab = {name: total for name, total in totals.items() if lab in terms.adding_to(name)}

@@ -44,7 +44,9 @@ def with_unsound_keys(offers: Mapping[str, Offer]) -> list[str]:
 
 
 class Terms(Record):
-    """`groups` names the labs that add to each array that is new in every sum. All add to those in `counts`.
+    """What all labs of one masked sum agree on.
+
+    `groups` names the labs that add to each array that is new in every sum. All add to those in `counts`.
 
     Counts change little from one sum to the next, so two totals over different labs would expose the difference. A lab
     therefore belongs to one lasting circle, and its counts carry a further mask that cancels only if its whole circle
@@ -71,9 +73,11 @@ class Terms(Record):
         return list(self.offers).index(lab) + 1
 
     def adding_to(self, array: str) -> Collection[str]:
+        """The labs that add to an array."""
         return self.offers if array in self.counts else self.groups[array]
 
     def circle_of(self, lab: str) -> tuple[str, ...]:
+        """The circle that a lab's counts are summed with, or none."""
         return next((circle for circle in self.circles if lab in circle), ())
 
     def allows(self, survivors: Collection[str]) -> bool:
@@ -84,7 +88,9 @@ class Terms(Record):
         return enough and present <= self.offers.keys()
 
     def confirmed(self, survivors: Collection[str], signers: Collection[str]) -> bool:
-        """A lab that signs never gives the same answer to another sum.
+        """The bytes that a lab signs to confirm the survivors.
+
+        A lab that signs never gives the same answer to another sum.
 
         With enough signers behind each array, no combination of totals can be narrowed to fewer labs than the floor.
         """

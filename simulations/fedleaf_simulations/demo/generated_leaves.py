@@ -15,7 +15,10 @@ SIZE = 256
 
 @dataclass(frozen=True)
 class Shape:
-    """A blade's half-width as a share of its length, where it is widest (0 base, 1 tip), its teeth and its lobes."""
+    """The outline of a crop's leaf.
+
+    A blade's half-width as a share of its length, where it is widest (0 base, 1 tip), its teeth and its lobes.
+    """
 
     colour: Colour
     width: float
@@ -26,7 +29,10 @@ class Shape:
 
 @dataclass(frozen=True)
 class Symptom:
-    """`spots` draws `count` lesions of about `radius` pixels; `mottle` and `margin` tint the blade instead."""
+    """How a generated disease looks.
+
+    `spots` draws `count` lesions of about `radius` pixels; `mottle` and `margin` tint the blade instead.
+    """
 
     pattern: Literal["none", "spots", "mottle", "margin"] = "none"
     colour: Colour = (0, 0, 0)
@@ -36,6 +42,7 @@ class Symptom:
 
 
 def draw_leaf(shape: Shape, symptom: Symptom, rng: np.random.Generator) -> Image.Image:
+    """One generated leaf."""
     blade, veins = _outline(shape, rng)
     leaf = (np.array(shape.colour) + rng.normal(0, 7, 3)) * (0.85 + 0.3 * _noise(5, rng))[..., None]
     leaf = _paint(leaf, (165, 195, 115), 0.6 * veins)
@@ -54,7 +61,8 @@ def draw_leaf(shape: Shape, symptom: Symptom, rng: np.random.Generator) -> Image
 def _outline(shape: Shape, rng: np.random.Generator) -> tuple[Floats, Floats]:
     """Masks of the blade and of its veins."""
     blade, veins = np.zeros((2, SIZE, SIZE), np.uint8)
-    heading, length = rng.uniform(0, 2 * np.pi), SIZE * rng.uniform(0.72, 0.9) * (1 if shape.lobes == 1 else 0.58)
+    heading = rng.uniform(0, 2 * np.pi)
+    length = SIZE * rng.uniform(0.72, 0.9) * (1 if shape.lobes == 1 else 0.58)
     along = np.linspace(0, 1, 160)
     half = shape.width * np.sin(np.pi * along ** (np.log(0.5) / np.log(shape.widest))).clip(0) ** 0.8
     half *= 1 + 0.09 * (along * shape.teeth % 1)

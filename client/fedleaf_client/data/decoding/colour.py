@@ -17,7 +17,9 @@ _SRGB_PRIMARIES = ((0.64, 0.33), (0.3, 0.6), (0.15, 0.06))
 _P3_PRIMARIES = ((0.68, 0.32), (0.265, 0.69), (0.15, 0.06))
 _WIDE_PRIMARIES = {9: ((0.708, 0.292), (0.17, 0.797), (0.131, 0.046)), 11: _P3_PRIMARIES, 12: _P3_PRIMARIES}
 _WHITE = (0.3127, 0.329)
-_LINEAR, _PQ, _HLG = 8, 16, 18
+_LINEAR = 8
+_PQ = 16
+_HLG = 18
 _HDR_WHITE_NITS = 203
 _HLG_WHITE = 0.265
 _SHOULDER = 0.75
@@ -93,7 +95,8 @@ def _light(signal: Floats, transfer: int) -> Floats:
 
 def _with_highlights_softened(light: Floats) -> Floats:
     """HDR goes far beyond white. All three channels are dimmed alike, so that a sunlit leaf keeps its hue."""
-    peak, room = np.maximum(light.max(-1, keepdims=True), _SHOULDER), 1 - _SHOULDER
+    peak = np.maximum(light.max(-1, keepdims=True), _SHOULDER)
+    room = 1 - _SHOULDER
     return np.asarray(light * (_SHOULDER + room * np.tanh((peak - _SHOULDER) / room)) / peak)
 
 

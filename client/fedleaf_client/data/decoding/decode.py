@@ -68,7 +68,8 @@ def decode(path: Path, size: int, content: bytes | None = None, *, to_srgb: bool
     needed = memory.MAX_BYTES  # Until the header tells.
     try:
         with path.open("rb") if content is None else io.BytesIO(content) as file:
-            length, stored = file.seek(0, io.SEEK_END), _open(path, file)
+            length = file.seek(0, io.SEEK_END)
+            stored = _open(path, file)
             needed = memory.for_pixels(stored, file) + memory.for_file(stored.format or "", length)
             _require_within_limits(path, stored, needed)
             with memory.reserved(needed), closing(stored):
@@ -90,7 +91,8 @@ def decode(path: Path, size: int, content: bytes | None = None, *, to_srgb: bool
 
 def from_image(picture: Image.Image, size: int) -> Image.Image:
     """What `decode` makes of a file, made of a picture that is already open. The caller's picture stays as it is."""
-    name, needed = Path(str(getattr(picture, "filename", "") or "in memory")), 4 * picture.width * picture.height
+    name = Path(str(getattr(picture, "filename", "") or "in memory"))
+    needed = 4 * picture.width * picture.height
     _require_within_limits(name, picture, needed)
     try:
         with memory.reserved(needed):
@@ -121,7 +123,8 @@ def to_input(picture: Image.Image, size: int) -> Pixels:
 
 def _open(path: Path, file: IO[bytes]) -> ImageFile.ImageFile:
     """As `Image.open`, less its pixel limit. That lies below the best phones', and is the host program's to set."""
-    length, failure = file.seek(0, io.SEEK_END), None
+    length = file.seek(0, io.SEEK_END)
+    failure = None
     file.seek(0)
     start = file.read(16)
     for kind in FORMATS:

@@ -40,7 +40,10 @@ def cutter(picture: Image.Image) -> Cutter:
 
 
 def file_cutter(stored: ImageFile.ImageFile, open_again: Callable[[], ImageFile.ImageFile]) -> Cutter:
-    """Of 16-bit colour, Pillow keeps the high bytes. If those are not filled, a second reading gets the low ones."""
+    """The `Cutter` for a picture in a file.
+
+    Of 16-bit colour, Pillow keeps the high bytes. If those are not filled, a second reading gets the low ones.
+    """
     deep = re.search(r"'(RGB[AX]?;16)([LBN])'", str(stored.tile[:1]))
     stored.load()
     if not deep:
@@ -48,7 +51,8 @@ def file_cutter(stored: ImageFile.ImageFile, open_again: Callable[[], ImageFile.
     most = max(int(np.asarray(stored.crop(box))[..., :3].max()) for box in strips(stored))
     if most >= 2 ** (_DEPTHS[-2] - 8):
         return stored.crop
-    low, layout = open_again(), deep[1] + _OTHER_BYTE[deep[2]]
+    low = open_again()
+    layout = deep[1] + _OTHER_BYTE[deep[2]]
     low.tile = [
         tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout) for tile in low.tile
     ]

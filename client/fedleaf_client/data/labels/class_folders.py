@@ -35,6 +35,7 @@ class _Place(NamedTuple):
 
 
 def from_folders(lab: LabFolder) -> FileIndex:
+    """File each photo under the folder that is its class."""
     file_index = FileIndex()
     places = _without_unlabelled(list(_places(lab, _Place(lab.top), set())), lab)
     labels = lab.lab_file.labels

@@ -33,7 +33,10 @@ _FEW_ROWS = 20
 
 
 class Roles(NamedTuple):
-    """`classes` holds each column that could give the class. They are `titled` as that, or only look the part."""
+    """What a table's columns stand for.
+
+    `classes` holds each column that could give the class. They are `titled` as that, or only look the part.
+    """
 
     classes: list[Column]
     titled: bool
@@ -43,6 +46,7 @@ class Roles(NamedTuple):
 
 
 def roles_of(table: Table, lab: LabFolder) -> Roles:
+    """Find the roles of a table's columns."""
     chosen = {key: _chosen(table, wanted) for key, wanted in lab.lab_file.labels if key.endswith("_column") and wanted}
     free = [column for column in table.others if column not in chosen.values()]
     split = chosen.get("split_column", next((column for column in free if _is_split(column, lab)), None))
@@ -60,7 +64,8 @@ def roles_of(table: Table, lab: LabFolder) -> Roles:
         return Roles([column] if column else [], True, split, crop, plot)
     classes, titled = _class_columns([column for column in free if column not in (split, plot)], crop)
     if known := [column for column in classes if all(map(lab.is_class, set(column.cells) - {""}))]:
-        classes, titled = known, True
+        classes = known
+        titled = True
     return Roles(classes, titled, split, None if crop in classes else crop, plot)
 
 

@@ -28,7 +28,10 @@ _EXAMPLES = 3
 
 
 class Filed(NamedTuple):
-    """`spelling` is the class as it is written here. Photos of one `plot` may show the same plant."""
+    """A photo's path with its label.
+
+    `spelling` is the class as it is written here. Photos of one `plot` may show the same plant.
+    """
 
     path: Path
     spelling: str
@@ -37,13 +40,17 @@ class Filed(NamedTuple):
 
 
 class Skipped(NamedTuple):
+    """A file that is not used, and why."""
+
     path: Path
     reason: str
 
 
 @dataclass
 class FileIndex:
-    """`classes` gives each spelling's crop, if it has one, and its name. `given` are the sides that the user made.
+    """All that a lab has filed, before any photo is opened.
+
+    `classes` gives each spelling's crop, if it has one, and its name. `given` are the sides that the user made.
 
     `reading` says where the labels came from, and `notes` what was not used, apart from the `skipped`.
     """
@@ -56,18 +63,25 @@ class FileIndex:
     notes: list[str] = field(default_factory=list)
 
     def leave_out(self, what: str, items: Sequence[str]) -> None:
+        """Note that these items are not used, with their number and a few examples."""
         if items:
             more = ", ..." if len(items) > _EXAMPLES else ""
             self.notes.append(f"{what} are not used ({len(items):,}): {', '.join(items[:_EXAMPLES])}{more}")
 
     def add_class(self, name: str, crop: str | None = None) -> str:
-        """Returns the class's spelling, which names the `crop` if there is one, so that no two crops share it."""
+        """Record a class.
+
+        Returns the class's spelling, which names the `crop` if there is one, so that no two crops share it.
+        """
         if crop is None or split_crop(name)[0]:
-            spelling, parts = name, split_crop(name)
+            spelling = name
+            parts = split_crop(name)
         elif rest := without_crop(name, crop):
-            spelling, parts = name, (crop, rest)
+            spelling = name
+            parts = (crop, rest)
         else:
-            spelling, parts = f"{crop}{_CROP_MARK}{name}", (crop, name)
+            spelling = f"{crop}{_CROP_MARK}{name}"
+            parts = (crop, name)
         self.classes.setdefault(spelling, parts)
         if len(self.classes) > MAX_CLASSES:
             raise FedleafError(
@@ -84,13 +98,19 @@ def side_named(name: str) -> Side | None:
 
 
 def split_crop(name: str) -> tuple[str | None, str]:
-    """`Tomato___Late_blight` names a crop and a class; any other name is that of a class alone."""
+    """The crop, if any, and the class in a name.
+
+    `Tomato___Late_blight` names a crop and a class; any other name is that of a class alone.
+    """
     crop, _, rest = name.partition(_CROP_MARK)
     return (crop, rest) if _written(crop) and _written(rest) else (None, name)
 
 
 def without_crop(name: str, crop: str) -> str | None:
-    """`Late blight`, of `Tomato Late blight`. None unless the name starts with the crop's."""
+    """A class's name without the crop that it starts with.
+
+    `Late blight`, of `Tomato Late blight`. None unless the name starts with the crop's.
+    """
     wanted = sorted(words(crop))
     for end in range(1, len(name)):
         if name[end] in " _-" and sorted(words(name[:end])) == wanted:
@@ -103,6 +123,7 @@ def _written(part: str) -> bool:
 
 
 def toml(value: object) -> str:
+    """A value as it is written in lab.toml."""
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{toml(key)} = {toml(item)}" for key, item in value.items()) + " }"
     return json.dumps(value, ensure_ascii=False)

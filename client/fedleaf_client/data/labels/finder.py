@@ -29,7 +29,10 @@ class _Match(NamedTuple):
 
 
 class Finder:
-    """A cell may be a path from the table's folder or from here, or the end of a photo's path, down to the stem."""
+    """Looks up the photos that a table's cells name.
+
+    A cell may be a path from the table's folder or from here, or the end of a photo's path, down to the stem.
+    """
 
     def __init__(self, folder: Path, photos: Sequence[Path]) -> None:
         self._folder = folder
@@ -112,6 +115,7 @@ class Finder:
 
 
 def is_file_name(cell: str) -> bool:
+    """Whether a cell holds a picture's ending."""
     return bool(_FILE_NAME.search(cell))
 
 

@@ -47,15 +47,18 @@ class Folder:
         return self.count > 2 * len(self.photos)
 
     def walk(self) -> Iterator["Folder"]:
+        """This folder and all below it, each before those inside it."""
         waiting = [self]
         while waiting:
             yield (folder := waiting.pop())
             waiting += reversed(folder.inner)
 
     def all_photos(self) -> list[Path]:
+        """The photos at any depth."""
         return [photo for folder in self.walk() for photo in folder.photos]
 
     def all_files(self) -> list[Path]:
+        """The files at any depth that are no photos."""
         return [path for folder in self.walk() for path in folder.files]
 
     def remove_photos(self, photos: Set[Path]) -> None:

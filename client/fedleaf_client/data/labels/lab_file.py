@@ -42,7 +42,7 @@ class Labels(Record):
 
 
 class LabFile(Record):
-    """`aliases` maps a class as this lab spells it to the name agreed with other labs."""
+    """The content of lab.toml. `aliases` maps a class as this lab spells it to the name agreed with other labs."""
 
     crop: str | None = Field(None, pattern=r"[^\s_\-]")
     recipe: str | None = None
@@ -76,7 +76,8 @@ def agreed_names(
     crops = {normalise(crop): crop for crop, _ in parts.values() if crop}
     only_crop = next(iter(crops.values())) if len(crops) == 1 else None
     aliases = _checked_aliases(lab_file.aliases, parts, path)
-    agreed, cropless = {}, []
+    agreed = {}
+    cropless = []
     for folder, (crop, name) in parts.items():
         alias_crop, name = split_crop(aliases.get(normalise(folder)) or aliases.get(normalise(name)) or name)
         own_crop = crop if len(crops) > 1 else None

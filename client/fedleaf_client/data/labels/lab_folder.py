@@ -17,7 +17,10 @@ Choices = dict[str, Mapping[str, object]]
 
 @dataclass(frozen=True)
 class LabFolder:
-    """`is_class` knows names that are surely classes: a model's, or those of a run that has begun."""
+    """A lab's tree of folders, with its lab.toml.
+
+    `is_class` knows names that are surely classes: a model's, or those of a run that has begun.
+    """
 
     top: Folder
     lab_file: LabFile
@@ -35,6 +38,7 @@ class LabFolder:
         return next(filter(None, map(self.side, reversed(parts))), None)
 
     def refusal(self, problem: str, choices: Choices) -> FedleafError:
+        """The error for a problem that has these readings, with the lines that choose each."""
         lines = [problem, f"Put the lines for the right reading at the end of {self.lab_file_path}."]
         if chosen := self.lab_file.labels.model_dump(exclude_defaults=True):
             lines[-1] += " They replace its [labels]."

@@ -21,7 +21,10 @@ _ANNOTATIONS = {".txt", ".xml", ".json"}
 
 
 def read_layout(path: Path, is_class: IsClass = lambda name: False) -> tuple[LabFolder, FileIndex]:
-    """`path` is a folder or a table. `is_class` knows names that are surely classes."""
+    """Find a lab's photos and their labels.
+
+    `path` is a folder or a table. `is_class` knows names that are surely classes.
+    """
     if path.is_dir():
         return _read(path, None, is_class)
     if not (path.is_file() and path.suffix.casefold() in {*sheets.SUFFIXES, ".txt"}):
@@ -170,7 +173,8 @@ def _difference(table: Table, column: Column, filed: dict[Path, str], lab: LabFo
 
 def _with_details(file_index: FileIndex, roles: dict[Table, Roles], lab: LabFolder) -> FileIndex:
     """Add the plots from tables that give no classes, and their sides unless the photos already have some."""
-    plots, sides = {}, {}
+    plots = {}
+    sides = {}
     for table, own in roles.items():
         for row, side in enumerate(rows.sides_of(table, own, lab)):
             photo, *namesakes = table.found[row][:2]
@@ -203,7 +207,8 @@ def _uses(table: Table, roles: Roles, lab: LabFolder) -> str:
 
 
 def _account_for_the_rest(file_index: FileIndex, lab: LabFolder) -> None:
-    photos, files = lab.top.all_photos(), lab.top.all_files()
+    photos = lab.top.all_photos()
+    files = lab.top.all_files()
     placed = {entry.path for entry in file_index.photos} | {entry.path for entry in file_index.skipped}
     file_index.leave_out(
         "Photos that no row or class folder labels", _shown([p for p in photos if p not in placed], lab)

@@ -22,6 +22,7 @@ _MAX_NAMES_BYTES = 2**20
 
 
 def add_rows(file_index: FileIndex, table: Table, roles: Roles, lab: LabFolder, finder: Finder) -> None:
+    """File the photos of a table that has one column of classes."""
     (label,) = roles.classes
     classes = _classes(table, label, lab)
     crops = _filled(table, roles.crop, "crop", lab)
@@ -135,7 +136,8 @@ def _in_json(cell: str) -> list[str] | None:
 
 def _one_photo(table: Table, row: int, side: Side | None, name: str, lab: LabFolder, finder: Finder) -> Path:
     """Of several photos of one name, that in a folder named as its class, in the row's side, and under the table."""
-    found, cell = table.found[row], table.photo.cells[row]
+    found = table.found[row]
+    cell = table.photo.cells[row]
     if len(found) > 1:
         found = finder.in_folder(cell, name, table.path) or found
         found = [path for path in found if side and lab.side_at(path.parent) == side] or found

@@ -24,7 +24,10 @@ _NUMBER = re.compile(r"[\d.,]+")
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """`key` names it in lab.toml: its title, or its number if that is blank or taken. Several titles are one-hot."""
+    """A table's column, over the rows whose photo was found.
+
+    `key` names it in lab.toml: its title, or its number if that is blank or taken. Several titles are one-hot.
+    """
 
     key: str | int | list[str]
     number: int
@@ -35,6 +38,7 @@ class Column:
         return f"the 0/1 columns {some(self.key)}" if isinstance(self.key, list) else f"the column {self.key}"
 
     def is_named(self, wanted: str | int) -> bool:
+        """Whether lab.toml means this column by a title or a number."""
         return wanted == self.number or normalise(str(self.key)) == normalise(str(wanted))
 
 
@@ -56,7 +60,9 @@ def find_tables(lab: LabFolder, given: Path | None, finder: Finder, unused: File
     chosen = None if given and not lab.lab_file.labels.table else lab.lab_file.labels.table
     names = {normalise(name.replace("\\", "/")) for name in chosen or ()}
     with_sheet = {name.partition("#")[0] for name in names if "#" in name}
-    found, idle, stale = [], [], {}
+    found = []
+    idle = []
+    stale = {}
     for path in [given] if given else _table_files(lab):
         name = folders.shown(path, lab.lab_file_path.parent)
         is_chosen = bool(given) or normalise(name) in names | with_sheet

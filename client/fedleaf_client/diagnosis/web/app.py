@@ -35,7 +35,10 @@ _Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def web_app(model: Model, host: str) -> Starlette:
-    """`host` is the one name, beside localhost and bare addresses, by which the page may be reached."""
+    """The page and its endpoints for one model.
+
+    `host` is the one name, beside localhost and bare addresses, by which the page may be reached.
+    """
     one_at_a_time = anyio.CapacityLimiter(1)
 
     async def page(request: Request) -> Response:
@@ -52,7 +55,8 @@ def web_app(model: Model, host: str) -> Starlette:
     async def diagnose(request: Request) -> Response:
         if request.headers.get("content-type", "").startswith("multipart/"):
             raise HTTPException(415, "Send the photo itself as the body, as curl --data-binary @leaf.jpg does.")
-        name, content = request.query_params.get("name", "photo"), await _body(request)
+        name = request.query_params.get("name", "photo")
+        content = await _body(request)
         return await anyio.to_thread.run_sync(_diagnosed, model, name, content, limiter=one_at_a_time)
 
     async def combine(request: Request) -> Response:
@@ -85,7 +89,8 @@ def _guarded(endpoint: _Endpoint, host: str) -> _Endpoint:
     """Other web sites that the user visits must not reach the model, directly or by pointing their own name here."""
 
     async def guarded(request: Request) -> Response:
-        named, origin = request.url.hostname or "", request.headers.get("origin")
+        named = request.url.hostname or ""
+        origin = request.headers.get("origin")
         if named not in ("localhost", host.casefold()) and not _is_address(named):
             raise HTTPException(
                 403, "Use the address that fedleaf serve printed, or start it with this name as --host."
@@ -107,7 +112,8 @@ def _is_address(name: str) -> bool:
 
 
 async def _body(request: Request) -> bytes:
-    too_large, body = HTTPException(413, f"it is over {MAX_BYTES // 10**6} MB; send a smaller copy"), bytearray()
+    too_large = HTTPException(413, f"it is over {MAX_BYTES // 10**6} MB; send a smaller copy")
+    body = bytearray()
     if int(request.headers.get("content-length", 0)) > MAX_BYTES:
         raise too_large
     async for chunk in request.stream():
@@ -123,7 +129,8 @@ async def _diagnoses(request: Request, model: Model) -> list[Diagnosis]:
         diagnoses = _DIAGNOSES.validate_json(await _body(request))
     except ValidationError as error:
         raise unfit from error
-    read, labels = [diagnosis for diagnosis in diagnoses if diagnosis.label is not None], set(model.labels)
+    read = [diagnosis for diagnosis in diagnoses if diagnosis.label is not None]
+    labels = set(model.labels)
     shares = (share for diagnosis in read for share in (*diagnosis.probabilities.values(), diagnosis.affected or 0))
     foreign = any(d.label not in labels or d.probabilities.keys() != labels for d in read)
     if not diagnoses or foreign or not all(0 <= s <= 1 for s in shares):

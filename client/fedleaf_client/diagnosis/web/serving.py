@@ -16,6 +16,7 @@ _MAX_REQUESTS = 2 * MAX_CONNECTIONS
 
 
 def serve(model: Model, host: str, port: int, progress: Progress) -> None:
+    """Listen for browsers until the process is stopped."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
