@@ -23,7 +23,6 @@ from fedleaf_common.results import Comparison, ComparisonRow, Evaluation, Result
 from fedleaf_common.storage import files
 from fedleaf_simulations import baselines
 from fedleaf_simulations.run_folder import RunFolder
-from fedleaf_simulations.setup import Trial
 from fedleaf_simulations.simulate import simulate
 
 
@@ -106,12 +105,12 @@ def _measure(
 
     folder = (path := place(settings.method)).with_suffix("")
     if not path.exists():
-        trial = Trial(recipe, partial(split.fold, index=index, folds=folds) if folds else split.split, out / "cache")
+        resplit = partial(split.fold, index=index, folds=folds) if folds else None
         seeded, started = (
-            settings.model_copy(update={"seed": settings.seed + (0 if folds else index)}),
+            settings.model_copy(update={"export": False, "seed": settings.seed + (0 if folds else index)}),
             time.monotonic(),
         )
-        results = simulate(photos, folder, seeded, progress, trial=trial)
+        results = simulate(photos, folder, seeded, progress, recipe=recipe, resplit=resplit, cache=out / "cache")
         if settings.method == "alone":
             if not place("fedleaf").exists():
                 files.save(place("fedleaf"), _figures(results, "federated", None))

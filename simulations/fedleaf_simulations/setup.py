@@ -34,15 +34,6 @@ _RUN_ID = "simulation"
 
 
 @dataclass(frozen=True)
-class Trial:
-    """A run that is only there to be measured. It exports no model, and leaves its `cache` for the next."""
-
-    recipe: Recipe
-    resplit: sites.Resplit
-    cache: Path
-
-
-@dataclass(frozen=True)
 class SimulationRequest:
     """All that was asked for. It is small, and is what a worker on another machine is sent."""
 
@@ -51,7 +42,9 @@ class SimulationRequest:
     settings: Settings
     start_from: Path | None = None
     generated: bool = False
-    trial: Trial | None = None
+    recipe: Recipe | None = None
+    resplit: sites.Resplit | None = None
+    cache: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -79,25 +72,25 @@ class Simulation:
         """As it stands in the run's folder, which must be claimed: a lab keeps its key and its budget there."""
         order, trainer = self.order, self.trainers[number]
         home = RunFolder(order.out).home(trainer.dataset.name)
-        exporter = None if order.trial or trainer.dataset.name == baselines.POOL else self.exporter
+        exporter = None if not order.settings.export or trainer.dataset.name == baselines.POOL else self.exporter
         masks = order.settings.masking
         masker = masker_for(trainer, _RUN_ID, home=home, min_labs=self.min_labs, accept=dict) if masks else None
         privacy = dp_trainer_for(trainer, _RUN_ID, home=home, folder=home)
         return Lab(trainer, home, exporter, progress, order.generated, self.min_labs, masker, privacy)
 
 
-def stage(order: SimulationRequest, progress: Progress, workers: int | None = None) -> Simulation:
+def prepare(order: SimulationRequest, progress: Progress, workers: int | None = None) -> Simulation:
     """Read the photos and load the backbones. It writes nothing in the run's folder. `workers` is set in Ray's."""
-    folder, settings, trial, start_from = RunFolder(order.out), order.settings, order.trial, order.start_from
+    folder, settings, start_from = RunFolder(order.out), order.settings, order.start_from
     folder.require_usable(order.photos)
     if start_from and start_from.resolve() == order.out.resolve():
         raise FedleafError("--from and --out name the same folder. Give the new season its own --out.")
     earlier = RunFolder(start_from).as_earlier() if start_from else None
-    given = trial.recipe if trial else checked_recipe(settings.recipe) if settings.recipe else None
+    given = order.recipe or (checked_recipe(settings.recipe) if settings.recipe else None)
     begun_with = folder.recipe_of_format_1()
     given = begun_with if begun_with and (settings.recipe or "default").casefold() == "default" else given
     read = {site.root: site for site in sites.read_sites(order.photos, settings, progress, folder.stored_classes())}
-    resplit = trial.resplit if trial else partial(split.split, earlier=earlier.sides if earlier else {})
+    resplit = order.resplit or partial(split.split, earlier=earlier.sides if earlier else {})
     labs = sites.make_labs(list(read.values()), settings, resplit)
     recipe, specs = sites.specs_for(labs, settings, given, earlier)
     sites.require_sharing(specs, _min_labs(len(labs), settings))
@@ -106,13 +99,13 @@ def stage(order: SimulationRequest, progress: Progress, workers: int | None = No
     source_digests = {root: fingerprint(site) for root, site in read.items()}
     sources = {lab.name: source_digests[lab.root] for lab in labs}
     labs = folder.as_stored(labs, read, sources)
-    for line in [] if trial else sites.overview(labs):
+    for line in [] if order.cache else sites.overview(labs):
         progress.note(line)
     progress.note(f"Loading {', '.join(dict.fromkeys(n for spec in specs.values() for n in spec.backbones))}")
     trains_here = workers or not settings.on_ray
     machine = settings if trains_here else settings.model_copy(update={"device": "cpu"})
     hook = FedProx(settings.proximal) if settings.method == "fedprox" else None
-    backbone_pool = BackbonePool(machine, trial.cache if trial else folder.cache, progress, workers or 1)
+    backbone_pool = BackbonePool(machine, order.cache or folder.cache, progress, workers or 1)
     trained_specs = [
         (lab, baselines.whole(specs[lab.name]) if settings.method == "whole" else specs[lab.name]) for lab in labs
     ]

@@ -13,6 +13,7 @@ from fedleaf_client.finalisation import MODEL_FILE, OUTCOME_FILE
 from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common import identity
 from fedleaf_common.arrays import Floats
+from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -26,7 +27,7 @@ from fedleaf_simulations import baselines, setup, sites
 from fedleaf_simulations.run_folder import Manifest, RunFolder
 from fedleaf_simulations.runtime import ray_cluster, ray_workers
 from fedleaf_simulations.runtime.in_process import InProcessGrid
-from fedleaf_simulations.setup import Simulation, SimulationRequest, Trial
+from fedleaf_simulations.setup import Simulation, SimulationRequest
 
 _FIRST_NODE_ID = 101
 
@@ -41,20 +42,22 @@ def simulate(
     *,
     start_from: Path | None = None,
     generated: bool = False,
-    trial: Trial | None = None,
+    recipe: Recipe | None = None,
+    resplit: sites.Resplit | None = None,
+    cache: Path | None = None,
 ) -> Results:
     """Run or resume a federation of photo folders, and write its models, results and report under `out`."""
     if settings.on_ray:
         ray_cluster.require_ray()
-    order = SimulationRequest(photos, out, baselines.settled(settings), start_from, generated, trial)
-    return perform(setup.stage(order, progress), progress)
+    order = SimulationRequest(photos, out, baselines.settled(settings), start_from, generated, recipe, resplit, cache)
+    return perform(setup.prepare(order, progress), progress)
 
 
 def perform(stage: Simulation, progress: Progress, on_round: OnRound = lambda number, offsets: None) -> Results:
     order, folder = stage.order, RunFolder(stage.order.out)
     start = stage.earlier.start if stage.earlier else Checkpoint()
     with folder.claim(stage.manifest, stage.datasets, stage.trained, start):
-        if not order.trial:
+        if order.settings.export:
             _require_whole_models(folder, stage.datasets)
             for trainer in stage.trainers:
                 if not (folder.home(trainer.dataset.name) / OUTCOME_FILE).exists():
@@ -62,11 +65,10 @@ def perform(stage: Simulation, progress: Progress, on_round: OnRound = lambda nu
         _federate(stage, folder, progress, on_round)
         results = _collect(stage.manifest, stage.datasets, folder)
         files.save(folder.results, results)
-        if order.trial:
-            return results
-        from fedleaf_common.reports.page import render  # matplotlib, which the rounds need not wait for.
+        if order.settings.export:
+            from fedleaf_common.reports.page import render  # matplotlib, which the rounds need not wait for.
 
-        files.write_atomically(folder.report, render(results).encode())
+            files.write_atomically(folder.report, render(results).encode())
         for working in [] if results.unfinished else (folder.cache, folder.home(baselines.POOL)):
             shutil.rmtree(working, ignore_errors=True)
     return results

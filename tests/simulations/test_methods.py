@@ -6,13 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedleaf_client.data import split
-from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_server.checkpoint import Checkpoint
-from fedleaf_simulations.setup import Trial
 from fedleaf_simulations.simulate import simulate
 from processes import Process, free_port
 from support import CLASSES, MOBILENET, cli, command, make_lab, run
@@ -26,9 +23,8 @@ def site(tmp_path_factory):
 @pytest.fixture
 def trial(site, recipe, tmp_path):
     def attempt(name, **options):
-        settings = Settings(**{"rounds": 3, "labs_per_site": 3, "alone": False} | options)
-        measured = Trial(load_recipe(recipe), split.split, tmp_path / "cache")
-        results = simulate([site], tmp_path / name, settings, Progress(), trial=measured)
+        settings = Settings(recipe=recipe, export=False, **{"rounds": 3, "labs_per_site": 3, "alone": False} | options)
+        results = simulate([site], tmp_path / name, settings, Progress(), cache=tmp_path / "cache")
         state = Checkpoint.load(tmp_path / name / "server")
         assert not results.unfinished
         accuracy = np.mean([lab.test.federated.accuracy for lab in results.labs.values()])

@@ -112,7 +112,7 @@ def test_a_damaged_working_file_stops_the_run_before_the_other_labs_go_on(unbrok
 
     order = setup.SimulationRequest(unbroken.labs, tmp_path, Settings(recipe=recipe, rounds=2))
     with pytest.raises(KeyboardInterrupt):
-        perform(setup.stage(order, Progress()), Progress(), stop)
+        perform(setup.prepare(order, Progress()), Progress(), stop)
     state = tmp_path / "labs" / "south" / "federated.safetensors"
     state.write_bytes(state.read_bytes()[:-8] + bytes(8))
     before = contents(tmp_path / "server")
@@ -134,7 +134,7 @@ def test_a_recipe_that_cannot_be_exported_is_refused_before_the_rounds(unbroken,
 
 def test_a_run_keeps_its_stored_split_when_the_rules_for_splitting_change(unbroken, recipe, monkeypatch):
     def stored_sides():
-        stage = setup.stage(setup.SimulationRequest(unbroken.labs, unbroken.out, Settings(recipe=recipe)), Progress())
+        stage = setup.prepare(setup.SimulationRequest(unbroken.labs, unbroken.out, Settings(recipe=recipe)), Progress())
         return [lab.photos for lab in stage.datasets]
 
     began = stored_sides()

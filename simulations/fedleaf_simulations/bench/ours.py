@@ -12,7 +12,6 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from fedleaf_client.data import split
 from fedleaf_client.models.backbone import Backbone
 from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common import updates
@@ -23,7 +22,7 @@ from fedleaf_common.secure_sum.terms import MIN_LABS
 from fedleaf_common.storage import files
 from fedleaf_simulations import setup, simulate
 from fedleaf_simulations.bench.records import Ours, Task
-from fedleaf_simulations.setup import SimulationRequest, Trial
+from fedleaf_simulations.setup import SimulationRequest
 
 RESULT_FILE = "ours.json"
 _MASKED_ROUNDS = 4
@@ -37,10 +36,9 @@ def recipe() -> Recipe:
 
 def run(task: Task, folder: Path, started: float) -> None:
     quiet, name = Progress(quiet=True), task.backbone
-    order = SimulationRequest(
-        task.photos, folder / "run", task.settings, trial=Trial(recipe(), split.split, folder / "cache")
-    )
-    stage, seconds, worked, kept = setup.stage(order, quiet), [], [], []
+    settings = task.settings.model_copy(update={"export": False})
+    order = SimulationRequest(task.photos, folder / "run", settings, recipe=recipe(), cache=folder / "cache")
+    stage, seconds, worked, kept = setup.prepare(order, quiet), [], [], []
     with _stopwatch() as spent:
 
         def on_round(number: int, offsets: Mapping[str, Floats]) -> None:
@@ -49,9 +47,9 @@ def run(task: Task, folder: Path, started: float) -> None:
             kept.append(offsets[name].astype(updates.OFFSET))
 
         results = simulate.perform(stage, quiet, on_round)
-    marks, masked = list[float](), task.settings.model_copy(update={"masking": True, "rounds": _MASKED_ROUNDS})
+    marks, masked = list[float](), settings.model_copy(update={"masking": True, "rounds": _MASKED_ROUNDS})
     if len(stage.trainers) >= MIN_LABS:
-        again = setup.stage(replace(order, out=folder / "masked", settings=masked), quiet)
+        again = setup.prepare(replace(order, out=folder / "masked", settings=masked), quiet)
         simulate.perform(again, quiet, lambda number, offsets: marks.append(time.time()))
     measured = Ours(
         seconds=seconds,

@@ -44,7 +44,7 @@ def _in_worker(order: SimulationRequest, folder: Path, manifest: str, workers: i
     """A worker stages the run once, and then serves any lab."""
     if order.out not in _ready:
         os.chdir(folder)
-        staged = setup.stage(order, Progress(quiet=True), workers)
+        staged = setup.prepare(order, Progress(quiet=True), workers)
         if staged.manifest.digest != manifest or not RunFolder(order.out).server.is_dir():
             raise FedleafError("It sees other photos, weights or run folders than this machine.")
         _ready[order.out] = staged
