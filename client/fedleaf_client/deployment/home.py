@@ -12,11 +12,16 @@ from fedleaf_common import identity
 from fedleaf_common.config.user_files import validate
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.protocol.enrolment import Invite
-from fedleaf_common.storage import files
+from fedleaf_common.storage import files, output_paths
+
+_NEW_HOME = "Give a new --home."
 
 
 class Membership(files.Checksummed, frozen=False):
-    """`lab` and `server` (its authority's fingerprint) are set on enrolment. `invite` is the last one's token hash."""
+    """A home's `lab.json`: which lab it is, of which server, and the settings that it remembers.
+
+    `lab` and `server` (its authority's fingerprint) are set on enrolment. `invite` is the last one's token hash.
+    """
 
     format: int = 2
     lab: str | None = None
@@ -26,12 +31,17 @@ class Membership(files.Checksummed, frozen=False):
 
 
 class Home:
+    """The folder in which a deployed lab keeps its key, its peers' keys and its runs."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.runs, self.peers = path, path / "runs", Peers(path)
+        self.path = path
+        self.runs = path / "runs"
+        self.peers = Peers(path)
         self._file = path / "lab.json"
 
     @classmethod
     def open(cls, path: Path) -> "Home":
+        """The home at `path`, which must exist."""
         home = cls(path)
         if not home._file.is_file():
             raise FedleafError(f"{path} is no lab's home. Give the --home folder of `fedleaf client join`.")
@@ -39,26 +49,28 @@ class Home:
 
     @property
     def membership(self) -> Membership:
+        """What the home remembers, which is nothing while it is new."""
         return files.load(Membership, self._file) if self._file.exists() else Membership()
 
     def require_usable(self, invite: Invite, photos: Path) -> None:
-        if self.path.resolve().is_relative_to(photos.resolve()):
-            raise FedleafError(f"{self.path} lies inside the photo folder {photos}. Give a --home outside it.")
-        if files.occupied(self.path, self._file):
-            raise FedleafError(f"{self.path} already holds something that is no lab's home. Give a new --home.")
+        """Refuse a folder that lies among the photos, holds other things, or is another lab's home."""
+        output_paths.require_outside(self.path, [photos], "--home")
+        output_paths.require_own_folder(self._file, "lab's home", _NEW_HOME)
         membership = self.membership
         if membership.server not in (None, identity.fingerprint(invite.certificate)):
-            raise FedleafError(f"{self.path} belongs to another server than this invite's. Give a new --home.")
+            raise FedleafError(f"{self.path} belongs to another server than this invite's. {_NEW_HOME}")
         if membership.lab not in (None, invite.lab):
             raise FedleafError(
-                f"{self.path} is the home of {membership.lab}, and the invite is for {invite.lab}. Give a new --home."
+                f"{self.path} is the home of {membership.lab}, and the invite is for {invite.lab}. {_NEW_HOME}"
             )
 
     def settings(self, given: Mapping[str, Any]) -> LabSettings:
+        """The remembered settings, with those `given` in their place."""
         return validate(LabSettings, {**self.membership.remembered, **given}, "The options")
 
     @contextmanager
     def claim(self) -> Iterator[None]:
+        """Hold the home against other processes, and create it if it is new."""
         files.make_private(self.path)
         with files.exclusive(self.path):
             if not self._file.exists():
@@ -66,13 +78,16 @@ class Home:
             yield
 
     def remember(self, settings: LabSettings) -> None:
+        """Store the settings that last from one command to the next."""
         self._save(self.membership.model_copy(update={"remembered": settings.model_dump(include=REMEMBERED)}))
 
     def enrolled(self, invite: Invite) -> None:
+        """Record that the server has accepted this invite."""
         server = identity.fingerprint(invite.certificate)
         self._save(self.membership.model_copy(update={"lab": invite.lab, "server": server, "invite": _hash(invite)}))
 
     def has_used(self, invite: Invite) -> bool:
+        """Whether this is the invite with which the lab last enrolled."""
         return self.membership.invite == _hash(invite)
 
     def _save(self, membership: Membership) -> None:

@@ -9,8 +9,8 @@ from fedleaf_client.data.scanning import cache_folder
 from fedleaf_client.imaging.encoding import inline
 from fedleaf_client.inspection import wording
 from fedleaf_client.inspection.findings import Inspection
-from fedleaf_common.errors import FedleafError
 from fedleaf_common.reports.templates import fill
+from fedleaf_common.storage import output_paths
 
 _THUMBNAIL = 144
 _PER_CLASS = 16
@@ -18,32 +18,34 @@ _MARK = b"<title>fedleaf inspection"
 
 
 def place_for(photos: Path, out: Path | None) -> Path:
-    """Never among the photos, and never over anything but an earlier inspection."""
+    """Where to write the page: at `out`, or else in the current folder, or in the cache if that is among the photos."""
+    if out:
+        output_paths.require_outside(out, [photos])
     path = out or Path(f"{lab_name(photos)}-inspection.html")
-    if path.resolve().is_relative_to(photos.resolve()):
-        if out:
-            raise FedleafError(f"{out} lies inside the photo folder {photos}. Give an --out outside it.")
+    if output_paths.is_inside(path, photos):
         path = cache_folder() / path
-    if path.exists() and not (path.is_file() and _MARK in path.read_bytes()[:1024]):
-        raise FedleafError(f"{path} already exists, and is no inspection. Give another --out, ending in .html.")
+    output_paths.require_own_file(path, _MARK, "inspection", "Give another --out, ending in .html.")
     return path
 
 
 def render(inspection: Inspection) -> str:
-    lab = inspection.dataset
-    photos = {folders.shown(photo.path, lab.root): photo for photo in lab.photos}
-    samples: dict[str, list[str]] = defaultdict(list)
+    """The page's HTML, with its pictures inside it."""
+    dataset = inspection.dataset
+    photos = {}
+    paths_of_class = defaultdict(list)
     labels = defaultdict(list)
-    for photo in lab.photos:
-        path, label = folders.shown(photo.path, lab.root), lab.classes[photo.label].label
+    for photo in dataset.photos:
+        path = folders.shown(photo.path, dataset.root)
+        label = dataset.classes[photo.label].label
+        photos[path] = photo
         labels[path].append(label)
-        samples[label] += [path][: len(samples[label]) < _PER_CLASS]
+        paths_of_class[label].append(path)
 
     return fill(
         "inspection.html.jinja",
         found=inspection.findings,
         words=wording,
         thumbnail=lambda path: inline(photos[path].open(_THUMBNAIL), _THUMBNAIL),
-        samples=samples,
+        samples={label: paths_of_class[label][:_PER_CLASS] for label in inspection.findings.classes},
         labels=labels,
     )

@@ -14,7 +14,7 @@ from fedleaf_client.imaging import filters, overlays, preparation
 from fedleaf_client.imaging.segmentation import segment
 from fedleaf_client.imaging.views import ViewTransform
 from fedleaf_common.config.recipe import Recipe
-from fedleaf_common.errors import FedleafError
+from fedleaf_common.storage import output_paths
 
 _CELL, _GAP, _CAPTION = 180, 6, 22
 _AUGMENTED = 2
@@ -40,11 +40,9 @@ def preview(dataset: Dataset, recipe: Recipe, count: int) -> bytes:
 
 
 def require_free(out: Path, photos: Path) -> None:
-    """Only an earlier preview is ever overwritten."""
-    if out.resolve().is_relative_to(photos.resolve()):
-        raise FedleafError(f"{out} lies inside the photo folder {photos}. Give an --out outside it.")
-    if out.exists() and not (out.is_file() and _MARK.encode() in out.read_bytes()[:256]):
-        raise FedleafError(f"{out} already exists, and is no preview. Give another --out, ending in .png.")
+    """Refuse a path that lies among the photos, or holds anything but an earlier preview."""
+    output_paths.require_outside(out, [photos])
+    output_paths.require_own_file(out, _MARK.encode(), "preview", "Give another --out, ending in .png.")
 
 
 def _from_each_class(photos: Sequence[Photo], count: int) -> list[Photo]:
