@@ -1,10 +1,13 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedleaf_common.fusion import selection
+from fedleaf_common.config.recipe import FusionRecipe
+from fedleaf_common.fusion import rules, selection
 from fedleaf_common.fusion.rules import Fusion, fuse, fuzzy_rank_penalty, nonlinear_penalty, scores, soft_vote
 
 WORKED = np.array([[[0.48, 0.44, 0.08]], [[0.30, 0.50, 0.20]], [[0.70, 0.25, 0.05]]])
@@ -106,3 +109,19 @@ def test_a_rival_must_win_by_more_than_luck(wins, losses, chosen):
     counts = np.array([[80, 20, 20, 180, 0, 0], [right, 100 - right, 100 - right, 100 + right, wins, losses]])
     trials = selection.trials_of({"soft": soft_vote(3), "rival": rule("fuzzy_rank")}, counts)
     assert selection.choose(trials).name == chosen
+
+
+def test_every_rule_is_in_the_table_and_a_recipe_can_name_each_that_may_be_chosen():
+    assert set(rules.RULES) == set(get_args(rules.Rule))
+    assert set(get_args(FusionRecipe.model_fields["rule"].annotation)) == {"auto", *get_args(rules.ChoosableRule)}
+
+
+@pytest.mark.parametrize("name", get_args(rules.ChoosableRule))
+def test_a_named_rule_gets_one_of_its_own_candidates_even_if_a_member_alone_does_better(name):
+    probabilities = one_hot([[0, 1, 0, 1], [0, 1, 0, 0], [0, 1, 0, 0]])
+    labels = np.array([0, 1, 0, 1])
+    fixed = selection.fixed_candidates("abc", selection.member_sums(probabilities, labels))
+    trials = selection.trials_of(fixed, selection.count(list(fixed.values()), probabilities, labels))
+    chosen = selection.choose(trials, name).fusion
+    assert chosen.rule == name
+    assert all(chosen.weights)

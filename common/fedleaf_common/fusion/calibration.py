@@ -1,6 +1,6 @@
 """Probabilities that mean what they say: temperature scaling (Guo et al., 2017), for any fusion rule.
 
-As in `fusion`, the arithmetic takes its array library as `xp`, so that it also becomes part of the exported graph.
+As in `rules`, the arithmetic takes its array library as `xp`, so that it also becomes part of the exported graph.
 """
 
 from typing import Any
@@ -23,7 +23,10 @@ def blend(fusion: Fusion, members: Array, xp: Any = np) -> Array:
 
 
 def calibrated(fusion: Fusion, members: Array, temperature: float, xp: Any = np) -> Array:
-    """The rule's winner stays on top: where the blend prefers another class, it is raised just above that one."""
+    """The fused probabilities at a temperature.
+
+    The rule's winner stays on top: where the blend prefers another class, it is raised just above that one.
+    """
     shares: Any = fuse(fusion, members, xp)
     mean: Any = blend(fusion, members, xp)
     won = shares == xp.amax(shares, -1)[..., None]
@@ -33,17 +36,17 @@ def calibrated(fusion: Fusion, members: Array, temperature: float, xp: Any = np)
     return probabilities
 
 
-def fit_temperature(fusion: Fusion, members: Floats, truth: Integers, usual: float) -> float:
+def fit_temperature(fusion: Fusion, members: Floats, labels: Integers, usual: float) -> float:
     """The likeliest temperature, under a log-normal prior around the `usual` one.
 
     A small lab often gets all its validation photos right, which alone would make the model certain of everything.
     """
 
     def cost(temperature: float) -> float:
-        given = calibrated(fusion, members, temperature)[np.arange(len(truth)), truth]
+        given = calibrated(fusion, members, temperature)[np.arange(len(labels)), labels]
         return float(np.log(temperature / usual) ** 2 / (2 * _PRIOR_DEVIATION**2) - np.log(given).sum())
 
-    return min(_TEMPERATURES.tolist(), key=cost) if len(truth) else usual
+    return min(_TEMPERATURES.tolist(), key=cost) if len(labels) else usual
 
 
 def calibration_error(confidence: Floats, right: Flags) -> float:

@@ -19,10 +19,11 @@ _Life = Generator[Floats, float, None]
 
 _POPULATION = 10
 _TERRITORIES = 2
+_CROSSOVER = 0.7
 
 
 def search(optimiser: Optimiser, starts: Floats, rng: np.random.Generator) -> Search:
-    """`starts`, shaped (points, dimensions), opens the population, and random points fill it up."""
+    """A new search. `starts`, shaped (points, dimensions), opens the population, and random points fill it up."""
     extra = rng.random((max(_POPULATION - len(starts), 0), starts.shape[1]))
     searches: dict[Optimiser, Callable[[Floats, np.random.Generator], Search]] = {
         "irv-wsa": partial(_water_striders, improved=True),
@@ -56,47 +57,34 @@ def _random_search(points: Floats, rng: np.random.Generator) -> Search:
 
 
 def _differential_evolution(points: Floats, rng: np.random.Generator) -> Search:
-    """SciPy's, a generation at a time.
-
-    SciPy wants to call the cost itself, so each generation runs twice from one seed: to learn its trial points, and
-    then with their costs.
-    """
-    from scipy.optimize import differential_evolution
-
-    known = dict(zip(map(_point_key, points), (yield points.copy()), strict=True))
-    asked: list[Floats] = []
-
-    def recall(point: Floats) -> float:
-        asked.append(point.clip(0, 1))
-        return float(known.get(_point_key(point), 1e30))
-
+    """Differential evolution (Storn and Price, 1997): best/1/bin, with SciPy's default rates."""
+    costs = np.array((yield points.copy()), float)
+    count, dimensions = points.shape
     while True:
-        settings = {"init": points, "maxiter": 1, "tol": 0, "polish": False, "updating": "deferred"}
-        generation = partial(differential_evolution, recall, [(0, 1)] * points.shape[1], **settings)
-        seed = int(rng.integers(2**32))
-        generation(seed=seed)
-        trials = np.array(asked[-len(points) :])
-        known |= dict(zip(map(_point_key, trials), (yield trials), strict=True))
-        points = generation(seed=seed).population
-        asked.clear()
-
-
-def _point_key(point: Floats) -> tuple[float, ...]:
-    return tuple(point.round(9).tolist())
+        first, second = np.array([rng.choice(count, 2, replace=False) for _ in range(count)]).T
+        mutants = points[costs.argmin()] + rng.uniform(0.5, 1) * (points[first] - points[second])
+        crossed = rng.random(points.shape) < _CROSSOVER
+        crossed[np.arange(count), rng.integers(dimensions, size=count)] = True
+        trials = np.where(crossed, mutants, points).clip(0, 1)
+        found = np.asarray((yield trials))
+        accepted = found <= costs
+        points[accepted] = trials[accepted]
+        costs[accepted] = found[accepted]
 
 
 def _ppbo(points: Floats, rng: np.random.Generator) -> Search:
     """Paper-publishing-based optimisation, reconstructed: we found only its metaphor, of review and revision.
 
-    Members move side by side, so that a sweep takes two batches.
+    Points move side by side, so that a sweep takes two batches.
     """
     costs = np.array((yield points.copy()), float)
 
-    def try_out(members: Integers, moved: Floats) -> Search:
+    def try_out(movers: Integers, moved: Floats) -> Search:
         moved = moved.clip(0, 1)
         found = np.asarray((yield moved))
-        accepted = found <= costs[members]
-        points[members[accepted]], costs[members[accepted]] = moved[accepted], found[accepted]
+        accepted = found <= costs[movers]
+        points[movers[accepted]] = moved[accepted]
+        costs[movers[accepted]] = found[accepted]
 
     for sweep in itertools.count(1):
         if len(authors := np.flatnonzero(costs > costs.min())):
@@ -128,10 +116,15 @@ def _water_striders(points: Floats, rng: np.random.Generator, *, improved: bool)
 
 
 class _Pond:
+    """The water striders' places and costs, and the best place that any has seen."""
+
     def __init__(self, points: Floats, costs: Floats, rng: np.random.Generator, *, improved: bool) -> None:
         self._improved = improved
-        self.points, self.costs, self._rng = points, np.array(costs, float), rng
-        self._best, self._best_cost = points[self.costs.argmin()].copy(), float(self.costs.min())
+        self.points = points
+        self.costs = np.array(costs, float)
+        self._rng = rng
+        self._best = points[self.costs.argmin()].copy()
+        self._best_cost = float(self.costs.min())
 
     def life(self, territory: Integers) -> _Life:
         """The territory's worst strider mates, then feeds, then is reborn, stopping once it has improved."""
@@ -148,7 +141,10 @@ class _Pond:
 
     def _mate(self, male: Floats, female: Floats) -> Floats:
         if not self._improved:
-            return np.asarray(male + (female - male) * (self._random() + (self._rng.random() < 0.5)))
+            reach = self._random()
+            if self._rng.random() < 0.5:
+                reach = reach + 1
+            return np.asarray(male + (female - male) * reach)
         ratio = (self._best_cost * self._best + 1e-12) / (self.costs.mean() * self.points.mean(0) + 1e-12)
         r1 = ratio.clip(0.1, 1)
         reach = r1 if self._rng.random() < 0.5 else 1 + np.minimum(self._random() / r1**2, 1)
