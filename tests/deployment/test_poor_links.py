@@ -2,7 +2,9 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import httpx
 import numpy as np
 import pytest
 from flwr.app import Message
@@ -98,14 +100,20 @@ def test_a_slow_link_costs_neither_the_deadline_nor_a_false_alarm(server, hurrie
 def test_a_lab_hears_that_the_server_does_not_answer_only_when_no_call_gets_through(lab, monkeypatch, capsys):
     monkeypatch.setattr(admission, "_TELL_AFTER_S", 0.2)
     monkeypatch.setattr(admission, "_MAX_INTERVAL_S", 0)
-    patience = Backoff(lab.connection, Progress(), None)
+
+    def fail_twice(tries, beating):
+        tries.append(time.monotonic())
+        if len(tries) == 2:
+            time.sleep(0.3)
+            if beating:
+                lab.node.beat()
+        if len(tries) <= 2:
+            raise httpx.ReadTimeout("")
+
     for beating in (True, False):
-        patience.pause(TimeoutError())
-        time.sleep(0.3)
-        if beating:
-            lab.node.beat()
-        patience.pause(TimeoutError())
-        assert ("does not answer" in capsys.readouterr().err) != beating
+        Backoff(lab.connection, Progress(), None).call(partial(fail_twice, [], beating))
+        told = capsys.readouterr().err
+        assert ("does not answer" in told) == ("answers again" in told) == (not beating)
 
 
 @pytest.mark.parametrize("parting", [Node.leave, lambda node: None], ids=["stopped", "killed"])

@@ -2,8 +2,11 @@
 
 import math
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 import httpx
+import tenacity
 
 from fedleaf_client.deployment.connection import Connection
 from fedleaf_client.deployment.home import Home
@@ -14,6 +17,8 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.protocol.enrolment import Invite, LabStatus, Refusal, RefusedError
 
+T = TypeVar("T")
+
 FAULTS = (httpx.HTTPError, RefusedError)
 _MAX_INTERVAL_S = 5
 _TELL_AFTER_S = 15
@@ -21,22 +26,42 @@ _TELL_AFTER_S = 15
 
 
 class UnreachableError(FedleafError):
-    pass
+    """The server has been silent for longer than the lab waits."""
 
 
 class Backoff:
-    """Paces the tries while calls fail. `limit` is the silence in seconds that it bears, and None for no limit."""
+    """The lab's rule for repeating calls that fail. `limit` is the silence in seconds that it bears, or None for any.
+
+    Calls may be nested, as a transfer's pieces are in a session. Any that succeeds ends the outage for all.
+    """
 
     def __init__(self, connection: Connection, progress: Progress, limit: float | None) -> None:
-        self.limit, self._connection, self._progress = limit, connection, progress
+        self.limit = limit
+        self._connection = connection
+        self._progress = progress
         self._failing_since: float | None = None
         self._tried_at = -math.inf
         self._told = False
 
-    def pause(self, error: Exception) -> None:
+    def call(self, action: Callable[[], T], faults: tuple[type[Exception], ...] = FAULTS) -> T:
+        """The result of `action`, repeated after any of `faults`. Raises FedleafError where that cannot help."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(faults), after=self._note_failure, wait=self._wait_s
+        )
+        result = retrying(action)
+        if self._told:
+            self._progress.note("The server answers again.")
+        self._failing_since = None
+        self._told = False
+        return result
+
+    def _note_failure(self, attempt: tenacity.RetryCallState) -> None:
+        error = attempt.outcome.exception() if attempt.outcome else None
         self._connection.require_curable(error)
-        now, address = time.monotonic(), self._connection.address
-        self._failing_since = self._failing_since or now
+        now = time.monotonic()
+        address = self._connection.address
+        if self._failing_since is None:
+            self._failing_since = now
         silence = now - max(self._failing_since, self._connection.heard_at)
         if self.limit is not None and silence >= self.limit:
             raise UnreachableError(
@@ -49,43 +74,41 @@ class Backoff:
                 f"The server at {address} does not answer. Trying on; if that lasts, check this machine's connection, "
                 "and ask the coordinator whether the server runs."
             )
-        interval = min(0.5 + (now - self._failing_since) / 10, _MAX_INTERVAL_S)
-        time.sleep(max(0, self._tried_at + interval - now))
-        self._tried_at = time.monotonic()
 
-    def reset(self) -> None:
-        if self._told:
-            self._progress.note("The server answers again.")
-        self._failing_since, self._told = None, False
+    def _wait_s(self, attempt: tenacity.RetryCallState) -> float:
+        """The interval grows with the outage. It counts from the last try's start, so none follows a timeout."""
+        now = time.monotonic()
+        outage_s = now - (self._failing_since or now)
+        interval_s = min(0.5 + outage_s / 10, _MAX_INTERVAL_S)
+        self._tried_at = max(now, self._tried_at + interval_s)
+        return self._tried_at - now
 
 
-def admit(connection: Connection, invite: Invite, home: Home, patience: Backoff, log: SentLog) -> LabStatus:
-    while True:
-        try:
-            connection.greet()
-            standing = _standing(connection, invite, home, log)
-            break
-        except FAULTS as error:
-            patience.pause(error)
-    patience.reset()
-    if standing.lab != invite.lab:
-        raise FedleafError(f"This home's key belongs to {standing.lab}, not to {invite.lab}. Give a new --home.")
+def admit(connection: Connection, invite: Invite, home: Home, backoff: Backoff, log: SentLog) -> LabStatus:
+    """The lab's status at the server, once it has reached the server and enrolled."""
+
+    def attempt() -> LabStatus:
+        connection.greet()
+        _enrol(connection, invite, home, log)
+        return connection.standing()
+
+    status = backoff.call(attempt)
+    if status.lab != invite.lab:
+        raise FedleafError(f"This home's key belongs to {status.lab}, not to {invite.lab}. Give a new --home.")
     home.enrolled(invite)
-    return standing
+    return status
 
 
-def _standing(connection: Connection, invite: Invite, home: Home, log: SentLog) -> LabStatus:
-    """The invite is used up even if the key is already enrolled, so that no copy of it stays valid."""
-    if not home.has_used(invite):
-        log.write(
-            "enrol",
-            f"the invite's token, and the public key {identity.fingerprint(identity.public_pem(connection.key))}",
-        )
-        try:
-            connection.enrol()
-        except RefusedError as error:
-            if error.refusal != Refusal.REVOKED:
-                raise
-            connection.key = lab_key(home.path, replace=True)
-            return _standing(connection, invite, home, log)
-    return connection.standing()
+def _enrol(connection: Connection, invite: Invite, home: Home, log: SentLog) -> None:
+    """Use up the invite even if the key is enrolled, so that no copy of it stays valid. Replace a revoked key."""
+    if home.has_used(invite):
+        return
+    fingerprint = identity.fingerprint(identity.public_pem(connection.key))
+    log.write("enrol", f"the invite's token, and the public key {fingerprint}")
+    try:
+        connection.enrol()
+    except RefusedError as error:
+        if error.refusal != Refusal.REVOKED:
+            raise
+        connection.key = lab_key(home.path, replace=True)
+        _enrol(connection, invite, home, log)

@@ -27,35 +27,41 @@ _PASSING = {Failure.DIVERGED, Failure.MALFORMED, Failure.MASKING, Failure.OTHER_
 
 
 class Agent:
-    """`concluded` tells whether the lab has its model, after which the server only needs to hear so."""
+    """The loop in which a deployed lab answers one run's requests.
+
+    `concluded` tells whether the lab has its model, after which the server only needs to hear so.
+    """
 
     def __init__(
         self,
         connection: Connection,
-        patience: Backoff,
-        briefing: RunConfig,
+        backoff: Backoff,
+        config: RunConfig,
         app: ClientApp,
         log: SentLog,
         progress: Progress,
         concluded: Callable[[], bool],
     ) -> None:
-        self._connection, self._patience, self._briefing = connection, patience, briefing
-        self._app, self._log, self._concluded = app, log, concluded
-        self._progress, self._reported = progress, False
+        self._connection = connection
+        self._backoff = backoff
+        self._config = config
+        self._app = app
+        self._log = log
+        self._progress = progress
+        self._concluded = concluded
+        self._reported = False
 
     def run(self) -> None:
         """Answer until the lab's part is over, connecting again as often as it takes."""
         with suppress(UnreachableError):
-            while True:
-                self._set_patience()
-                try:
-                    self._connection.greet()
-                    if not self._finished():
-                        with self._online() as node:
-                            self._serve(node)
-                    return
-                except FAULTS as error:
-                    self._patience.pause(error)
+            self._backoff.call(self._session)
+
+    def _session(self) -> None:
+        self._set_patience()
+        self._connection.greet()
+        if not self._finished():
+            with self._online() as node:
+                self._serve(node)
 
     def _serve(self, node: Node) -> None:
         idle_since = time.monotonic()
@@ -64,18 +70,20 @@ class Agent:
             if request is None:
                 time.sleep(min(0.02 + (time.monotonic() - idle_since) / 15, _MAX_POLL_S))
                 continue
-            reply, last = self._answer(request), request.metadata.message_type == Finish.message_type
+            reply = self._answer(request)
+            is_last = request.metadata.message_type == Finish.message_type
             self._log.reply(reply)
             self._set_patience()
             delivered = node.send(request, reply)
             if not delivered:
                 self._progress.note("The server went on without this lab's answer. Waiting for its next request.")
-            if reply.has_error() and (last or reply.error.code not in _PASSING):
+            if reply.has_error() and (is_last or reply.error.code not in _PASSING):
                 time.sleep(_MAX_POLL_S)  # The link drops the unread reply of a node that has left.
                 cause = Failure(reply.error.code).explanation
                 raise FedleafError(f"This lab stopped, because {cause}. Deal with the line above, then run again.")
-            self._reported, idle_since = last and delivered, time.monotonic()
+            self._reported = is_last and delivered
             self._set_patience()
+            idle_since = time.monotonic()
 
     def _answer(self, request: Message) -> Message:
         if request.metadata.message_type not in MESSAGE_TYPES or not request.has_content():
@@ -83,17 +91,23 @@ class Agent:
         return self._app(request, Context(request.metadata.run_id, request.metadata.dst_node_id, {}, RecordDict(), {}))
 
     def _set_patience(self) -> None:
-        self._patience.limit = 0 if self._reported else ABSENCE_S if self._concluded() else None
+        """Wait for the server for ever while the lab has no model, and not at all once the server knows of it."""
+        if self._reported:
+            self._backoff.limit = 0
+        elif self._concluded():
+            self._backoff.limit = ABSENCE_S
+        else:
+            self._backoff.limit = None
 
     def _finished(self) -> bool:
-        standing = self._connection.standing()
-        if standing.briefing != self._briefing and not self._concluded():
+        status = self._connection.standing()
+        if status.briefing != self._config and not self._concluded():
             raise FedleafError("The coordinator has started another run. Run the same command again to join it.")
-        return standing.finished or standing.briefing != self._briefing
+        return status.finished or status.briefing != self._config
 
     @contextmanager
     def _online(self) -> Iterator[Node]:
-        node = Node(self._connection.http, identity.public_pem(self._connection.key), self._patience, self._progress)
+        node = Node(self._connection.http, identity.public_pem(self._connection.key), self._backoff, self._progress)
         stop = threading.Event()
 
         def beat() -> None:

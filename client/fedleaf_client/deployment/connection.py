@@ -22,7 +22,8 @@ R = TypeVar("R", bound=Record)
 
 _SILENCE_S = 30
 _CONNECT_S = 10
-_NOT_YET_VALID, _EXPIRED = 9, 10
+_NOT_YET_VALID = 9
+_EXPIRED = 10
 _NEW_INVITE = "Ask the coordinator for a new invite."
 _UPGRADE = "Install the same fedleaf release as the server."
 _REFUSALS = {
@@ -38,7 +39,9 @@ _REFUSALS = {
 
 
 class Connection:
-    """Calls raise httpx.HTTPError or RefusedError. `require_curable` tells those that may pass from the rest.
+    """A lab's HTTPS client for its server, which signs each request with the lab's key.
+
+    Calls raise httpx.HTTPError or RefusedError. `require_curable` tells those that may pass from the rest.
 
     `heard_at` is the monotonic time of the server's last answer to any thread.
     """
@@ -48,7 +51,10 @@ class Connection:
             trust = ssl.create_default_context(cadata=invite.certificate or "none")
         except (ssl.SSLError, ValueError, TypeError) as error:
             raise FedleafError(f"The certificate in the invite is damaged. {_NEW_INVITE}") from error
-        self.address, self.key, self._token, self._clock_error = invite.address, key, invite.token, 0.0
+        self.address = invite.address
+        self.key = key
+        self._token = invite.token
+        self._clock_error = 0.0
         self.heard_at = -math.inf
         try:
             self.http = httpx.Client(
@@ -83,17 +89,20 @@ class Connection:
             )
 
     def enrol(self) -> None:
+        """Register the lab's key with the invite's token."""
         self.http.post(
             enrolment.ENROL_PATH, content=Application(token=self._token).model_dump_json()
         ).raise_for_status()
 
     def standing(self) -> LabStatus:
+        """The server's run, and how far this lab has come in it."""
         return self._parse(LabStatus, self.http.post(enrolment.STANDING_PATH))
 
     def class_list(self) -> ClassList:
+        """The class names that the coordinator has published."""
         return self._parse(ClassList, self.http.post(enrolment.CLASSES_PATH))
 
-    def require_curable(self, error: Exception) -> None:
+    def require_curable(self, error: BaseException | None) -> None:
         """Raise FedleafError if trying again cannot help."""
         if isinstance(error, RefusedError) and error.refusal in _REFUSALS:
             raise FedleafError(_REFUSALS[error.refusal]) from error

@@ -10,7 +10,7 @@ from fedleaf_client.data import near_misses, snapshot
 from fedleaf_client.data.dataset import Dataset, read_dataset
 from fedleaf_client.data.labels.lab_file import UNSPECIFIED
 from fedleaf_client.deployment import season
-from fedleaf_client.deployment.admission import FAULTS, Backoff, UnreachableError, admit
+from fedleaf_client.deployment.admission import Backoff, UnreachableError, admit
 from fedleaf_client.deployment.connection import Connection
 from fedleaf_client.deployment.disclosure import disclosure
 from fedleaf_client.deployment.home import Home
@@ -33,7 +33,7 @@ _MAX_INVITE_BYTES = 2**16
 
 @dataclass(frozen=True)
 class Joined:
-    """`folder` is the run's own, inside the home."""
+    """What a lab has at the end of a run. `folder` is the run's own, inside the home."""
 
     results: Results
     folder: Path
@@ -80,15 +80,16 @@ def _take_part(
     *,
     next_season: bool,
 ) -> Joined:
-    log, last = SentLog(home.path), next(reversed(season.seasons_in(home.runs)), None)
-    done = last if last and last.concluded and not next_season else None
-    limit = _LOOK_FOR_NEWS_S if done else None if home.membership.lab else _FIRST_CONTACT_S
-    patience, standing = Backoff(connection, progress, limit), None
+    log = SentLog(home.path)
+    seasons = season.seasons_in(home.runs)
+    done = seasons[-1] if seasons and seasons[-1].concluded and not next_season else None
+    backoff = Backoff(connection, progress, _patience_s(home, has_result=done is not None))
+    status = None
     try:
-        standing = admit(connection, invite, home, patience, log)
-        while next_season and standing.finished:
+        status = admit(connection, invite, home, backoff, log)
+        while next_season and status.finished:
             time.sleep(_LOOK_FOR_NEWS_S)
-            standing = admit(connection, invite, home, patience, log)
+            status = admit(connection, invite, home, backoff, log)
     except UnreachableError:
         if done is None:
             raise
@@ -96,19 +97,26 @@ def _take_part(
     from fedleaf_client.deployment import participation  # PyTorch takes seconds to load: refusals come first.
     from fedleaf_client.deployment.agent import Agent
 
-    current = season.season_for(home.runs, standing.briefing) if standing else done
+    current = season.season_for(home.runs, status.briefing) if status else done
     assert current is not None
-    if standing and not standing.finished:
-        _introduce(standing, connection, progress)
-        dataset = _check_names(dataset, connection, patience, progress)
-        app = participation.prepare(home, current, standing, dataset, settings, progress)
-        Agent(connection, patience, standing.briefing, app, log, progress, lambda: current.concluded).run()
+    if status and not status.finished:
+        _introduce(status, connection, progress)
+        dataset = _check_names(dataset, connection, backoff, progress)
+        app = participation.prepare(home, current, status, dataset, settings, progress)
+        Agent(connection, backoff, status.briefing, app, log, progress, lambda: current.concluded).run()
     if not current.concluded:
         raise FedleafError(
             f"The server counts this lab as finished, but {current.folder} holds no result. "
             "Restore it from a copy, or add --next-season to wait for the next run."
         )
     return Joined(participation.publish(home, current, progress), current.folder)
+
+
+def _patience_s(home: Home, *, has_result: bool) -> float | None:
+    """How long to wait for a silent server. A lab that has enrolled knows that the address is right, and waits on."""
+    if has_result:
+        return _LOOK_FOR_NEWS_S
+    return None if home.membership.lab else _FIRST_CONTACT_S
 
 
 def _read_invite(path: Path) -> Invite:
@@ -130,14 +138,9 @@ def _overview(dataset: Dataset, crop: str | None) -> list[str]:
     return [*lines, *(f"  {note}" for note in dataset.remarks)]
 
 
-def _check_names(dataset: Dataset, connection: Connection, patience: Backoff, progress: Progress) -> Dataset:
-    """A near miss never stops the lab: a server could otherwise test class names by who stays away."""
-    while True:
-        try:
-            agreed = connection.class_list().classes
-            break
-        except FAULTS as error:
-            patience.pause(error)
+def _check_names(dataset: Dataset, connection: Connection, backoff: Backoff, progress: Progress) -> Dataset:
+    """The dataset, with notes on its class names. None stops the lab, or a server could test names by who leaves."""
+    agreed = backoff.call(connection.class_list).classes
     lines = [*near_misses.within(dataset), *near_misses.against(dataset, agreed)]
     for line in lines:
         progress.note(f"Check the names: {line}")
@@ -146,6 +149,6 @@ def _check_names(dataset: Dataset, connection: Connection, patience: Backoff, pr
     return replace(dataset, name_notes=tuple(lines))
 
 
-def _introduce(standing: LabStatus, connection: Connection, progress: Progress) -> None:
+def _introduce(status: LabStatus, connection: Connection, progress: Progress) -> None:
     key = identity.fingerprint(identity.public_pem(connection.key))
-    progress.note(f"Enrolled at {connection.address} as {standing.lab}, with key {key}.")
+    progress.note(f"Enrolled at {connection.address} as {status.lab}, with key {key}.")
