@@ -17,7 +17,6 @@ _FULL_SIZE = 10**6
 _THUMBNAIL = 32
 _NEIGHBOURS = 5
 _MAX_ORIGINALS = 2000
-_TAG = 1e-6
 
 
 @dataclass(frozen=True)
@@ -28,21 +27,23 @@ class Tile(Photo):
     box: tuple[int, int, int, int]
 
     def open(self, size: int) -> Image.Image:
+        """The tile, whatever size is asked for."""
         return self.whole.open(_FULL_SIZE).crop(self.box)
 
 
 @dataclass(frozen=True)
 class Blend(Photo):
-    """`share` of the way from one sample to another, taken after both are preprocessed."""
+    """A sample `share` of the way from one to another, taken after both are preprocessed."""
 
     ends: tuple[Photo, Photo]
     share: float
 
 
 def extra_samples(photos: Sequence[Photo], balance: Balance, size: int, seed: int) -> list[Photo]:
-    """`photos` are training photos alone, so nothing made from them can reach validation or test."""
+    """The samples that fill each class. `photos` are training photos, so none can reach validation or test."""
     classes = {label: [p for p in photos if p.label == label] for label in sorted({photo.label for photo in photos})}
-    largest, extra = max(map(len, classes.values())), []
+    largest = max(map(len, classes.values()))
+    extra = []
     for label, own in classes.items():
         added: list[Photo] = []
         if balance.tiles:
@@ -54,14 +55,14 @@ def extra_samples(photos: Sequence[Photo], balance: Balance, size: int, seed: in
 
 
 def _tiles(photos: Sequence[Photo], size: int, count: int, seed: int) -> list[Tile]:
-    """One from each photo in turn, so that no large photo stands for its whole class."""
+    """Tiles from each photo in turn, so that no large photo stands for its whole class."""
     cuts = [_cut(photo, size, np.random.default_rng(derive_seed(seed, photo.digest))) for photo in photos[:count]]
     turns = (tile for turn in itertools.zip_longest(*cuts) for tile in turn if tile)
     return list(itertools.islice(turns, count))
 
 
 def _cut(photo: Photo, size: int, rng: np.random.Generator) -> list[Tile]:
-    """Side by side from the top left corner, without those that are over half padding, and shuffled."""
+    """A photo's tiles, side by side from the top left corner and shuffled, without those over half padding."""
     width, height = photo.open(_FULL_SIZE).size
     corners = [(left, top) for top in range(0, height, size) for left in range(0, width, size)]
     boxes = [
@@ -72,25 +73,29 @@ def _cut(photo: Photo, size: int, rng: np.random.Generator) -> list[Tile]:
 
 
 def _blends(samples: Sequence[Photo], count: int, seed: int) -> list[Photo]:
-    """SMOTE finds neighbours on thumbnails. A faint tag on each shows which two it blended, and how far."""
+    """SMOTE (Chawla et al., 2002): points between a sample and one of its nearest neighbours, by their thumbnails."""
     if count < 1 or len(samples) < 2:
         return []
-    from imblearn.over_sampling import SMOTE
+    from sklearn.neighbors import NearestNeighbors
 
     samples = samples[:_MAX_ORIGINALS]
-    known = len(samples)
     thumbnails = np.array([to_input(sample.open(_THUMBNAIL), _THUMBNAIL).ravel() for sample in samples], float)
-    points = np.hstack([thumbnails, _TAG * np.eye(known)])
-    smote = SMOTE(
-        sampling_strategy={1: known + count}, k_neighbors=min(_NEIGHBOURS, known - 1), random_state=seed % 2**32
-    )
-    made, _ = smote.fit_resample(np.vstack([points, points[:1]]), [1] * known + [0])  # It wants a second class.
-    blends: list[Photo] = []
-    for tags in made[known + 1 :, -known:] / _TAG:
-        first, second = np.argsort(-tags)[:2]
-        a, b, share = samples[first], samples[second], round(float(tags[second]), 6)
-        blends.append(Blend(a.path, _digest(a.digest, b.digest, share), a.label, a.side, (a, b), share))
-    return blends
+    finder = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(samples) - 1)).fit(thumbnails)
+    neighbours = finder.kneighbors(return_distance=False)
+    pairs = [(samples[index], samples[other]) for index, others in enumerate(neighbours) for other in others]
+    rng = np.random.RandomState(seed % 2**32)  # Another generator would change the samples of a resumed run.
+    chosen = rng.randint(len(pairs), size=count)
+    shares = rng.uniform(size=count)
+    return [_blend(*pairs[index], share) for index, share in zip(chosen, shares.tolist(), strict=True)]
+
+
+def _blend(first: Photo, second: Photo, share: float) -> Blend:
+    """The blend of two samples, which starts from the nearer of them."""
+    if share > 0.5:
+        return _blend(second, first, 1 - share)
+    share = round(share, 6)
+    digest = _digest(first.digest, second.digest, share)
+    return Blend(first.path, digest, first.label, first.side, (first, second), share)
 
 
 def _digest(*parts: object) -> str:
