@@ -27,7 +27,7 @@ from support import CLASSES, MOBILENET, make_lab
     ("member", "training", "problem"),
     [
         ({}, {"batch_size": 1, "min_steps": 1, "max_steps": 1}, "fewer than 32 photos"),
-        ({"learning_rate": 1e-12}, {}, "no cover for its peers"),
+        ({"learning_rate": 1e-12}, {}, "too small to hide"),
         ({"backbone": "convnext_xlarge.fb_in22k"}, {}, "348 million weights"),
         ({"backbone": "os.system"}, {}, "no pretrained backbone"),
     ],

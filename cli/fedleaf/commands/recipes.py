@@ -12,7 +12,6 @@ from fedleaf_common.config.preprocessing import SEGMENTERS
 from fedleaf_common.config.recipe import built_in, load_recipe, recipe_file
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.storage import files
 
 app = group("")
 
@@ -38,14 +37,9 @@ def preview(
     count: Annotated[int, Option(metavar="N", min=1, max=50, help="Photos to show.")] = 4,
 ) -> None:
     """Show a few photos after each stage of a recipe."""
-    from fedleaf_client.data.dataset import read_dataset
-    from fedleaf_client.inspection.preview import preview, require_free
+    from fedleaf_client.inspection.preview import write_preview
 
-    require_free(out, photos)
-    dataset = read_dataset(photos, Progress())
-    chosen = load_recipe(recipe or dataset.recipe or "default")
-    files.write_atomically(out, preview(dataset, chosen, count))
-    print(out)
+    print(write_preview(photos, out, recipe=recipe, count=count))
 
 
 @app.command()

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedleaf_client.data.dataset import Photo
 from fedleaf_client.data.decoding.decode import to_input
+from fedleaf_client.imaging import custom_steps
 from fedleaf_client.imaging.gloar import Gloar
 from fedleaf_client.imaging.oversampling import Blend
 from fedleaf_client.imaging.preparation import prepare
@@ -27,26 +28,30 @@ class ViewTransform:
     def __init__(
         self, preparation: Preparation, augmentation: Augmentation, seed: int, backbones: Sequence[str]
     ) -> None:
-        self.preparation, self.backbones, self._seed = preparation, tuple(backbones), seed
-        self._crops = augmentation.kind == "crop"
+        self.preparation = preparation
+        self.backbones = tuple(backbones)
+        self._seed = seed
+        self._crops_first = augmentation.kind == "crop" and not preparation.stages
         self._augment = albumentations.Compose(_transforms(augmentation, preparation.size))
-        self._digests = preparation.digest, hashlib.sha256(f"{preparation} {augmentation} {seed}".encode()).hexdigest()
+        self._plain_key = _short_digest(preparation.digest, *custom_steps.cache_tokens(preparation))
+        self._augmented_key = _short_digest(self._plain_key, augmentation.digest, str(seed))
 
-    def key(self, number: int) -> str:
-        """Names all that decides a view's pixels, beside its photo."""
-        return f"{self._digests[number != PLAIN][:16]}-{number}"
+    def key(self, view_number: int) -> str:
+        """A name for all that decides a view's pixels, beside its photo."""
+        return f"{self._plain_key if view_number == PLAIN else self._augmented_key}-{view_number}"
 
-    def pixels(self, photo: Photo, number: int) -> Pixels:
-        size = self.preparation.size
-        if number != PLAIN and self._crops and not self.preparation.stages and not isinstance(photo, Blend):
+    def pixels(self, photo: Photo, view_number: int) -> Pixels:
+        """One view of a photo, as a square of the preparation's size."""
+        if view_number == PLAIN:
+            return self._prepared(photo)
+        if self._crops_first and not isinstance(photo, Blend):
             # Crop from a square, as the plain view is one: a wide photo's crops would otherwise all be its centre.
+            size = self.preparation.size
             picture = photo.open(size)
             pixels = to_input(picture, min(max(*picture.size, size), round(1.3 * size)))
         else:
             pixels = self._prepared(photo)
-        if number == PLAIN:
-            return pixels
-        self._augment.set_random_seed(derive_seed(self._seed, photo.digest, number) % 2**32)
+        self._augment.set_random_seed(derive_seed(self._seed, photo.digest, view_number) % 2**32)
         return np.asarray(self._augment(image=pixels)["image"])
 
     def _prepared(self, photo: Photo) -> Pixels:
@@ -57,7 +62,7 @@ class ViewTransform:
 
 
 class View(NamedTuple):
-    """An `exact` view is computed in float32 throughout, as the exported model will compute it."""
+    """One view of one photo. An `exact` one is computed in float32 throughout, as the exported model will be."""
 
     transform: ViewTransform
     photo: Photo
@@ -72,7 +77,6 @@ def _transforms(augmentation: Augmentation, size: int) -> list[Any]:
     if augmentation.kind == "crop":
         light = albumentations.RandomBrightnessContrast(augmentation.brightness, augmentation.contrast, p=0.8)
         return [crop, albumentations.D4(p=1), light]
-    flips = [albumentations.HorizontalFlip(), albumentations.VerticalFlip()]
     affine = albumentations.Affine(
         scale=(1 - augmentation.zoom, 1 + augmentation.zoom),
         translate_percent=(-augmentation.shift, augmentation.shift),
@@ -81,8 +85,16 @@ def _transforms(augmentation: Augmentation, size: int) -> list[Any]:
         border_mode=cv2.BORDER_REPLICATE,
         p=1,
     )
-    return [
-        *flips[: ("none", "horizontal", "both").index(augmentation.flips)],
-        affine,
-        *[crop][: augmentation.min_area < 1],
-    ]
+    transforms: list[Any] = []
+    if augmentation.flips != "none":
+        transforms.append(albumentations.HorizontalFlip())
+    if augmentation.flips == "both":
+        transforms.append(albumentations.VerticalFlip())
+    transforms.append(affine)
+    if augmentation.min_area < 1:
+        transforms.append(crop)
+    return transforms
+
+
+def _short_digest(*parts: str) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]

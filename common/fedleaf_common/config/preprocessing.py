@@ -27,12 +27,14 @@ class LeafCrop(Record):
 
 
 class Median(Record):
+    """Replace each pixel by the median of its window."""
+
     stage: Literal["median"] = "median"
     window: Window = 3
 
 
 class Bilateral(Record):
-    """`space` is in pixels, and `colour` on a scale of 0 to 1."""
+    """Smooth, but keep edges. `space` is in pixels, and `colour` on a scale of 0 to 1."""
 
     stage: Literal["bilateral"] = "bilateral"
     window: Window = 5
@@ -41,6 +43,8 @@ class Bilateral(Record):
 
 
 class Wiener(Record):
+    """Smooth most where a window varies least."""
+
     stage: Literal["wiener"] = "wiener"
     window: Window = 5
 
@@ -55,10 +59,14 @@ class Clahe(Record):
 
 
 class Decorrelation(Record):
+    """Stretch the colours until the channels are uncorrelated."""
+
     stage: Literal["decorrelation"] = "decorrelation"
 
 
 class Gamma(Record):
+    """Raise each value, from 0 to 1, to `power`. A power under 1 brightens."""
+
     stage: Literal["gamma"] = "gamma"
     power: float = Field(0.8, ge=0.1, le=10)
 
@@ -89,14 +97,21 @@ class Segment(Clustering):
     tune: int = Field(0, ge=0, le=510)
 
 
+class Custom(Record):
+    """The user's own step, which `fedleaf.register_step` has given this `name`. Only the name is ever stored."""
+
+    stage: Literal["custom"] = "custom"
+    name: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=100)
+
+
 Stage = Annotated[
-    LeafCrop | Median | Bilateral | Wiener | Clahe | Decorrelation | Gamma | AdaptiveThreshold | Segment,
+    LeafCrop | Median | Bilateral | Wiener | Clahe | Decorrelation | Gamma | AdaptiveThreshold | Segment | Custom,
     Field(discriminator="stage"),
 ]
 
 
 class Preparation(Record):
-    """From an upright photo to a network's input: a crop if that comes first, a square, then the other stages."""
+    """The way from an upright photo to a network's input: a crop if that comes first, a square, the other stages."""
 
     size: int
     stages: tuple[Stage, ...] = ()
