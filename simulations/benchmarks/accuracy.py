@@ -24,17 +24,14 @@ from fedleaf_common.storage import files
 CROPS = {"groundnut": "groundnut/*", "coffee": "coffee/*", "beans": "beans/*", "tomato": "plantvillage/Tomato___*"}
 _OTHER_CROPS = {crop.lower(): f"plantvillage/{crop}___*" for crop in ("Apple", "Corn", "Pepper_bell", "Potato")}
 _RECIPE_CROPS = {"groundnut": CROPS["groundnut"], "tomato": "plantvillage/Tomato___[BELh]*"}
-_WIDE = """
-import numpy, runpy
-from fedleaf_common import updates
-updates.INTEGER, updates.TOP, updates.OFFSET = numpy.int32, 2**22, numpy.float32
-runpy.run_module("fedleaf")
-"""
 _TRAIN = 20
-TEST, DEVELOPMENT = slice(60, 100), slice(100, 130)
+TEST = slice(60, 100)
+DEVELOPMENT = slice(100, 130)
 
 
 class Scenario(StrEnum):
+    """A way of dividing the photos among labs. docs/benchmarks.md describes each."""
+
     TWELVE = "twelve"
     OTHER_CROPS = "other-crops"
     LACKING = "lacking"
@@ -48,6 +45,8 @@ class Scenario(StrEnum):
 
 
 class _Holding(NamedTuple):
+    """One lab's photos of one class."""
+
     lab: str
     crop: str | None
     label: str
@@ -56,6 +55,7 @@ class _Holding(NamedTuple):
 
 
 def classes_of(leaves: Path, pattern: str) -> Iterator[tuple[str, list[Path]]]:
+    """Each class folder that matches, with its photos in a fixed random order."""
     folders = sorted(leaves.glob(pattern))
     if not folders:
         raise typer.BadParameter(f"{leaves} has no {pattern}; docs/benchmarks.md gives its layout.")
@@ -85,7 +85,8 @@ def _unequal_labs(leaves: Path, scored: slice, *, overlap: bool) -> Iterator[_Ho
     plantvillage = list(classes_of(leaves, "plantvillage/*"))
     each, extra = divmod(1750 - sum(len(holding.train) for holding in others), len(plantvillage))
     for index, (label, photos) in enumerate(plantvillage):
-        others.append(_Holding("large", None, label, photos[: each + (index < extra)], photos[-10:]))
+        count = each + 1 if index < extra else each
+        others.append(_Holding("large", None, label, photos[:count], photos[-10:]))
     yield from others
 
 
@@ -155,15 +156,14 @@ def main(
     out: Path,
     options: Annotated[list[str] | None, typer.Argument()] = None,
     development: Annotated[bool, typer.Option(help="Score spare photos, not test photos, to choose settings.")] = False,
-    wide: Annotated[bool, typer.Option(help="Send weights in 32 bits, to see what 16 cost.")] = False,
     compare: Annotated[bool, typer.Option(help="Pass the options to `fedleaf compare` instead.")] = False,
 ) -> None:
+    """Run one scenario, and print its accuracy, time and memory."""
     if out.exists() and not compare:
         raise typer.BadParameter(f"{out} exists, and a resumed run's time would mislead. Give a new folder.")
     with tempfile.TemporaryDirectory() as scratch:
         labs = lay_out(scenario, leaves, Path(scratch), development=development)
-        program = ["-c", _WIDE] if wide else ["-m", "fedleaf"]
-        cost = measure([*program, "compare" if compare else "simulate", *labs, "--out", out, *(options or [])])
+        cost = measure(["-m", "fedleaf", "compare" if compare else "simulate", *labs, "--out", out, *(options or [])])
     if not compare:
         print(json.dumps(cost._asdict() | _summary(files.load(Results, out / "results.json"))))
 

@@ -28,7 +28,8 @@ from fedleaf_server.deployment.folder import ServerFolder
 
 _FEDLEAF = [sys.executable, "-m", "fedleaf"]
 _DELAY_S = 0.1
-_CUT_S, _CUT_AFTER_S = 300, 30
+_CUT_S = 300
+_CUT_AFTER_S = 30
 
 
 def _watch(
@@ -36,7 +37,8 @@ def _watch(
 ) -> dict[str, float]:
     """Run the commands together, and time the rounds by the server's checkpoint. The first has no known start."""
     ends: list[float] = []
-    started, tuned = time.monotonic(), None
+    started = time.monotonic()
+    tuned = None
     with ExitStack() as stack:
         processes = [subprocess.Popen(c, stdin=subprocess.DEVNULL, stdout=sys.stderr) for c in commands]
         for process in processes:
@@ -47,7 +49,8 @@ def _watch(
             if (run / checkpoint.FILE_NAME).exists():
                 history = checkpoint.read_history(run)
                 ends += [time.monotonic()] * (len(history.rounds) - len(ends))
-                tuned = tuned or (time.monotonic() if history.tuning else None)
+                if history.tuning and tuned is None:
+                    tuned = time.monotonic()
             tick(ends)
             time.sleep(0.1)
     return {
@@ -77,7 +80,8 @@ def _deploy(
     commands: list[list[str | Path]] = [[*_FEDLEAF, "server", "start", server.path, *options]]
     with ExitStack() as stack:
         for lab in labs:
-            path, home = out / f"{lab.name}.invite", out / "homes" / lab.name
+            path = out / f"{lab.name}.invite"
+            home = out / "homes" / lab.name
             invite = server.invite(lab.name, path, days=1)
             if kbits:
                 relay = stack.enter_context(poor_link(invite.port, bits_per_s=1000 * kbits, delay_s=_DELAY_S))
@@ -96,17 +100,17 @@ def main(
         float | None, typer.Option(min=1, help="Each lab's rate each way. The first is cut off for five minutes.")
     ] = None,
 ) -> None:
+    """Time a simulation and a deployment of the same run, and compare their models."""
     if out.exists():
         raise typer.BadParameter(f"{out} exists, and a resumed run's time would mislead. Give a new folder.")
-    labs, options = (
-        accuracy.lay_out(accuracy.Scenario.THREE, leaves, out / "photos"),
-        ["--rounds", str(rounds), "--recipe", recipe],
-    )
+    labs = accuracy.lay_out(accuracy.Scenario.THREE, leaves, out / "photos")
+    options = ["--rounds", str(rounds), "--recipe", recipe]
     run = out / "simulated"
     simulated = _watch([[*_FEDLEAF, "simulate", *labs, "--out", run, "--no-alone", *options]], run / "server")
     deployed, relays = _deploy(labs, out, options, kbits)
     history = checkpoint.read_history(out / "server" / "runs" / "001")
-    weights, traffic = sum(pin.length for pin in history.pins.values()), history.traffic[labs[0].name]
+    weights = sum(pin.length for pin in history.pins.values())
+    traffic = history.traffic[labs[0].name]
     models = [(run / "labs" / lab.name / "model.onnx", out / "homes" / lab.name / "model.onnx") for lab in labs]
     figures = {
         "simulated": simulated,

@@ -51,7 +51,8 @@ def declining(leaves: Path, run: Path, development: bool = False) -> None:
 @app.command()
 def speed(leaves: Path, run: Path) -> None:
     """From a photo's file to its probabilities, against timm's networks in eager PyTorch, taking turns."""
-    model, photos = next(_models(run))[1], _scored(leaves, "beans", TEST)[:30]
+    model = next(_models(run))[1]
+    photos = _scored(leaves, "beans", TEST)[:30]
     with TemporaryDirectory() as scratch:
         Path(scratch, "small").write_bytes(shrinking.quantised(model))
         small = Model(Path(scratch, "small"))
@@ -89,11 +90,13 @@ def speed(leaves: Path, run: Path) -> None:
 @app.command()
 def int8(leaves: Path, run: Path, development: bool = False) -> None:
     """Each crop's first lab in 8 bits, on its test photos. The full models' accuracies are those in the run."""
-    results, figures = files.load(Results, run / "results.json"), defaultdict(list)
+    results = files.load(Results, run / "results.json")
+    figures = defaultdict(list)
     with TemporaryDirectory() as scratch:
         for lab, model in list(_models(run))[::3]:
             Path(scratch, lab).write_bytes(shrinking.quantised(model))
-            small, before = Model(Path(scratch, lab)), results.labs[lab].exported_test
+            small = Model(Path(scratch, lab))
+            before = results.labs[lab].exported_test
             photos = _scored(leaves, lab.partition("-")[0], DEVELOPMENT if development else TEST)
             answers = [(small.predict(photo), label) for photo, label in photos]
             assert before
@@ -106,14 +109,16 @@ def int8(leaves: Path, run: Path, development: bool = False) -> None:
 @app.command()
 def heat(leaves: Path, run: Path) -> None:
     """The answer's probability after blurring the hottest cells, or as many others, on photos of diseased leaves."""
-    left, chance = defaultdict(list), np.random.default_rng(0)
+    left = defaultdict(list)
+    rng = np.random.default_rng(0)
     for lab, model in list(_models(run))[::3]:
         sick = [photo for photo, label in _scored(leaves, lab.partition("-")[0], TEST) if "healthy" not in label]
         for photo in sick[:: len(sick) // 20][:20]:
             reading = model.read(photo)
-            winner, picture = reading.probabilities.argmax(), reading.picture
+            winner = reading.probabilities.argmax()
+            picture = reading.picture
             left["whole"].append(float(reading.probabilities[winner]))
-            for name, order in (("hottest", np.asarray(reading.heat).ravel()), ("random", chance.random(HEAT_SIDE**2))):
+            for name, order in (("hottest", np.asarray(reading.heat).ravel()), ("random", rng.random(HEAT_SIDE**2))):
                 cells = (order >= np.sort(order)[-_BLANKED_CELLS]).reshape(HEAT_SIDE, HEAT_SIDE)
                 mask = Image.fromarray(cells).resize(picture.size, Image.Resampling.NEAREST)
                 blanked = Image.composite(picture.filter(ImageFilter.GaussianBlur(12)), picture, mask)
@@ -130,10 +135,10 @@ def _scored(leaves: Path, crop: str, scored: slice) -> list[tuple[Path, str]]:
 
 
 def _strangers(leaves: Path, crop: str, seed: int, scored: slice) -> Iterator[tuple[str, Image.Image]]:
-    chance = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
 
     def some(photos: Sequence[Path], count: int) -> list[Image.Image]:
-        return [Image.open(photos[i]).convert("RGB") for i in chance.choice(len(photos), count, replace=False)]
+        return [Image.open(photos[i]).convert("RGB") for i in rng.choice(len(photos), count, replace=False)]
 
     def of(crop: str) -> list[Path]:
         return [photo for photo, _ in _scored(leaves, crop, scored)]

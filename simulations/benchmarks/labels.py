@@ -20,6 +20,7 @@ _SIZES = (400, 10_000, 100_000)
 
 
 def main(out: Path) -> None:
+    """Time the reading of tables of three sizes, and the search for near misses among class names."""
     seconds = {}
     for rows in _SIZES:
         # Every folder repeats the same twenty names, and the table has another machine's paths.

@@ -63,6 +63,7 @@ class Transcript(Progress):
         self.lines: list[str] = []
 
     def note(self, text: str) -> None:
+        """Keep a line."""
         self.lines.append(text)
 
 
@@ -75,7 +76,7 @@ class Server:
     briefing: RunConfig
 
     def enrol(self, lab: str, port: int) -> Connection:
-        """`port` is the one that the lab dials."""
+        """Enrol a lab that dials `port`, and return its connection."""
         invite = self.folder.invite(lab, self.folder.path / f"{lab}.invite", days=1)
         key = identity.new_key()
         with self.folder.roster.edit() as roster:
@@ -91,6 +92,7 @@ class Server:
         return node_id
 
     def ask(self, node_id: int, content: RecordDict, timeout: float = QuorumPolicy().deadline) -> RecordDict | None:
+        """A node's reply to one request, if it gives one in time."""
         grid = LinkGrid(self.running.link, self.running.depot)
         replies = list(grid.send_and_receive([Message(content, node_id, messages.Train.message_type)], timeout=timeout))
         return replies[0].content if replies else None
@@ -98,7 +100,9 @@ class Server:
 
 @contextmanager
 def bare_server(path: Path) -> Iterator[Server]:
-    folder, stop = ServerFolder(path), threading.Event()
+    """A gateway and a SuperLink on loopback, with no rounds behind them."""
+    folder = ServerFolder(path)
+    stop = threading.Event()
     briefing = RunConfig(run_id="0" * 32, rounds=1, seed=0, recipe=load_recipe("default"), continued=False)
 
     def standing(lab: str) -> LabStatus:
@@ -129,14 +133,16 @@ def lab_at_work(
     server: Server, lab: str, connection: Connection, answer: Callable[[RecordDict], RecordDict]
 ) -> Iterator[Transcript]:
     """Run a lab agent that answers rounds in this way. It is revoked at the end, which stops it."""
-    app, transcript = ClientApp(), Transcript()
+    app = ClientApp()
+    transcript = Transcript()
 
     @app.train("round")
     def train(message: Message, context: Context) -> Message:
         return Message(answer(message.content), reply_to=message)
 
-    patience, log = Backoff(connection, transcript, None), SentLog(server.folder.path)
-    agent = Agent(connection, patience, server.briefing, app, log, transcript, concluded=lambda: False)
+    backoff = Backoff(connection, transcript, None)
+    log = SentLog(server.folder.path)
+    agent = Agent(connection, backoff, server.briefing, app, log, transcript, concluded=lambda: False)
 
     def run() -> None:
         with closing(connection.http), suppress(FedleafError):
@@ -154,7 +160,7 @@ def lab_at_work(
 
 @dataclass(frozen=True)
 class Transfer:
-    """`seconds` runs from the server's request to its having the reply. `carried` counts the large message's way."""
+    """One measured transfer. `seconds` runs from request to reply, and `carried` counts the large message's way."""
 
     size: int
     intact: bool
@@ -166,7 +172,8 @@ class Transfer:
 
 def transfer(server: Server, relay: Relay, lab: str, content: RecordDict, *, up: bool, cut_s: float) -> Transfer:
     """Move `content` one way, with an empty message the other. The cut begins when two fifths have crossed."""
-    empty, size = wire.pack(messages.Done()), wire.size_bytes(content)
+    empty = wire.pack(messages.Done())
+    size = wire.size_bytes(content)
     request, reply = (empty, content) if up else (content, empty)
     way = relay.up if up else relay.down
     requests: list[RecordDict] = []
@@ -178,7 +185,8 @@ def transfer(server: Server, relay: Relay, lab: str, content: RecordDict, *, up:
     connection = server.enrol(lab, relay.port)
     with lab_at_work(server, lab, connection, answer) as transcript, ThreadPoolExecutor(1) as pool:
         node_id = server.node_of(connection)
-        started, before = time.monotonic(), way.carried
+        started = time.monotonic()
+        before = way.carried
         asking = pool.submit(server.ask, node_id, request)
         if cut_s:
             while way.carried - before < _CUT_AT * size and not asking.done():
@@ -187,7 +195,8 @@ def transfer(server: Server, relay: Relay, lab: str, content: RecordDict, *, up:
             time.sleep(cut_s)
             relay.mend()
         answered = asking.result()
-        seconds, carried = time.monotonic() - started, way.carried - before
+        seconds = time.monotonic() - started
+        carried = way.carried - before
     intact = answered is not None and (answered.object_id, requests[0].object_id) == (
         reply.object_id,
         request.object_id,
@@ -199,6 +208,7 @@ def main(
     kbits: Annotated[list[float], typer.Option(min=1, help="A rate each way, in kbit/s.")] = [32, 128, 512],  # noqa: B006
     cut: Annotated[float, typer.Option(min=1, help="The cut's length in seconds.")] = 300,
 ) -> None:
+    """Time a round's message each way, at each rate."""
     cases = [(rate, up, cut_s) for rate in kbits for up in (True, False) for cut_s in (0, cut)]
     with ExitStack() as stack:
         server = stack.enter_context(bare_server(Path(stack.enter_context(tempfile.TemporaryDirectory()))))

@@ -9,6 +9,8 @@ from typing import IO, NamedTuple
 
 
 class Cost(NamedTuple):
+    """What a process took: time by the clock, time on all cores, and its peak memory."""
+
     seconds: float
     cpu_seconds: float
     peak_gb: float

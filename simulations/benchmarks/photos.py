@@ -75,7 +75,8 @@ def inspect(leaves: Path, out: Path, photos: int = 125_000) -> None:
 @app.command()
 def phone(leaves: Path, out: Path) -> None:
     """12-megapixel JPEGs, tiled from real photos at their own scale so that they hold as much detail."""
-    paths, chance = sorted(leaves.rglob("*.jpg")), random.Random(0)
+    paths = sorted(leaves.rglob("*.jpg"))
+    rng = random.Random(0)
     out.mkdir(parents=True, exist_ok=True)
     readers: dict[str, Callable[[Path], object]] = {
         "full_ms": lambda path: to_input(ImageOps.exif_transpose(Image.open(path)).convert("RGB"), 224),
@@ -84,9 +85,10 @@ def phone(leaves: Path, out: Path) -> None:
     for zoom in (1, 2, 4):
         times: dict[str, list[float]] = {name: [] for name in readers}
         for number in range(8):
-            sheet, path = Image.new("RGB", (4000 // zoom, 3000 // zoom)), out / f"{zoom}-{number}.jpg"
+            sheet = Image.new("RGB", (4000 // zoom, 3000 // zoom))
+            path = out / f"{zoom}-{number}.jpg"
             for corner in ((x, y) for x in range(0, sheet.width, 224) for y in range(0, sheet.height, 224)):
-                sheet.paste(Image.open(chance.choice(paths)), corner)
+                sheet.paste(Image.open(rng.choice(paths)), corner)
             sheet.resize((4000, 3000), Image.Resampling.LANCZOS).save(path, quality=92)
             for name, read in [*readers.items()] * 3:
                 started = time.perf_counter()
@@ -115,10 +117,8 @@ def training(leaves: Path, out: Path, options: Annotated[list[str] | None, typer
     """`fedleaf simulate` on two labs of 1,150 generated photos, each ten times a lab of the scenario `twelve`."""
     labs = [_generate(leaves, out / f"lab-{lab}", 1150, first=2000 * lab, classes=6) for lab in range(2)]
     with ThreadPoolExecutor(1) as pool:
-        running, most = (
-            pool.submit(measure, ["-m", "fedleaf", "simulate", *labs, "--out", out / "run", *(options or [])]),
-            0,
-        )
+        running = pool.submit(measure, ["-m", "fedleaf", "simulate", *labs, "--out", out / "run", *(options or [])])
+        most = 0
         while not running.done():
             most = max(most, _size(out / "run" / "cache"))
             time.sleep(10)
@@ -140,19 +140,23 @@ def _write(leaves: Path, folder: Path, count: int, first: int, classes: int) -> 
         (folder / f"class {label}").mkdir(parents=True)
 
     def write(number: int) -> None:
-        copy = number % _COPY_EVERY == 1
-        picture, name = _blend(sources, first + number - copy), f"{number - copy}{'-copy' * copy}.jpg"
-        picture = picture.transpose(Image.Transpose.ROTATE_90).resize((200, 200)) if copy else picture
-        picture.save(folder / f"class {(number - copy) % classes}" / name, quality=80)
+        is_copy = number % _COPY_EVERY == 1
+        original = number - 1 if is_copy else number
+        picture = _blend(sources, first + original)
+        name = f"{original}.jpg"
+        if is_copy:
+            picture = picture.transpose(Image.Transpose.ROTATE_90).resize((200, 200))
+            name = f"{original}-copy.jpg"
+        picture.save(folder / f"class {original % classes}" / name, quality=80)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(write, range(count)))
 
 
 def _blend(sources: Sequence[Image.Image], seed: int) -> Image.Image:
-    chance = random.Random(seed)
-    corners = [(chance.randrange(128), chance.randrange(128)) for _ in range(2)]
-    first, second = (chance.choice(sources).crop((x, y, x + 256, y + 256)) for x, y in corners)
+    rng = random.Random(seed)
+    corners = [(rng.randrange(128), rng.randrange(128)) for _ in range(2)]
+    first, second = (rng.choice(sources).crop((x, y, x + 256, y + 256)) for x, y in corners)
     return Image.blend(first, second, 0.5)
 
 

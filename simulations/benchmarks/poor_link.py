@@ -29,21 +29,25 @@ class Direction:
 
 
 class Relay:
-    """Callers dial `port`. A connection that meets a cut stays silent for good, as when a router has forgotten it."""
+    """A relay at `port`. A connection that meets a cut stays silent for good, as when a router has forgotten it."""
 
     def __init__(self, target_port: int, bits_per_s: float, delay_s: float) -> None:
-        self.up, self.down = Direction(bits_per_s), Direction(bits_per_s)
+        self.up = Direction(bits_per_s)
+        self.down = Direction(bits_per_s)
         self.port = 0
-        self._target_port, self._delay_s = target_port, delay_s
+        self._target_port = target_port
+        self._delay_s = delay_s
         self._is_cut = False
         self._cuts = 0
 
     def cut(self) -> None:
+        """Silence every connection, and any that is opened before `mend`."""
         if not self._is_cut:
             self._is_cut = True
             self._cuts += 1
 
     def mend(self) -> None:
+        """Let new connections through again."""
         self._is_cut = False
 
     async def serve(self, listening: threading.Event, stop: threading.Event) -> None:
@@ -91,7 +95,9 @@ class Relay:
 @contextmanager
 def poor_link(target_port: int, *, bits_per_s: float, delay_s: float) -> Iterator[Relay]:
     """A link to a port on loopback, with this rate and this delay each way."""
-    relay, listening, stop = Relay(target_port, bits_per_s, delay_s), threading.Event(), threading.Event()
+    relay = Relay(target_port, bits_per_s, delay_s)
+    listening = threading.Event()
+    stop = threading.Event()
     thread = threading.Thread(target=asyncio.run, args=(relay.serve(listening, stop),), daemon=True)
     thread.start()
     listening.wait()

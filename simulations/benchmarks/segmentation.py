@@ -3,7 +3,7 @@
     python -m benchmarks.segmentation MASKS [--tuning-half]
 
 MASKS holds <set>/images and <set>/masks. In name order, the first, third and so on were used for tuning, and the others
-are reported. Prints a JSON object for each method.
+are reported. Prints a JSON object for each segmenter.
 """
 
 import json
@@ -16,28 +16,43 @@ import typer
 from PIL import Image
 
 from fedleaf_client.imaging.segmentation import BACKGROUND, LESION, segment
+from fedleaf_common.arrays import Flags
 from fedleaf_common.config.preprocessing import SEGMENTERS, Segmenter
-from fedleaf_common.metrics.classification import overlap
 
 
-def measure(folder: Path, method: Segmenter, *, tuning_half: bool) -> dict[str, float]:
+def overlap(marked: Flags, truth: Flags) -> tuple[float, float]:
+    """IoU and Dice. Two empty masks agree fully."""
+    both = int((marked & truth).sum())
+    either = int((marked | truth).sum())
+    return (both / either, 2 * both / (both + either)) if either else (1.0, 1.0)
+
+
+def measure(folder: Path, segmenter: Segmenter, *, tuning_half: bool) -> dict[str, float]:
     """Mean IoU and Dice per photo. Lesions are scored on the photos that have some, and speed at a side of 256.
 
     `measured` is the share of photos that get an affected share. Its errors count only where lesions are marked.
     """
-    leaves, lesions, found, measured, errors = [], [], [], [], []
+    leaves = []
+    lesions = []
+    found = []
+    measured = []
+    errors = []
     seconds = 0.0
-    for path in sorted((folder / "images").iterdir())[not tuning_half :: 2]:
-        picture, truth = Image.open(path).convert("RGB"), np.asarray(Image.open(folder / "masks" / f"{path.stem}.png"))
-        result = segment(np.asarray(picture), method)
+    paths = sorted((folder / "images").iterdir())
+    for path in paths[::2] if tuning_half else paths[1::2]:
+        picture = Image.open(path).convert("RGB")
+        truth = np.asarray(Image.open(folder / "masks" / f"{path.stem}.png"))
+        result = segment(np.asarray(picture), segmenter)
         found.append(result.found)
         measured.append(result.affected is not None)
         if result.affected is not None and (truth == LESION).any():
             errors.append(abs(result.affected - float((truth == LESION).sum() / (truth != BACKGROUND).sum())))
         leaves.append(overlap(result.labels != BACKGROUND, truth != BACKGROUND))
-        lesions += [overlap(result.labels == LESION, truth == LESION)] if (truth == LESION).any() else []
-        square, started = np.asarray(picture.resize((256, 256))), time.perf_counter()
-        segment(square, method)
+        if (truth == LESION).any():
+            lesions.append(overlap(result.labels == LESION, truth == LESION))
+        square = np.asarray(picture.resize((256, 256)))
+        started = time.perf_counter()
+        segment(square, segmenter)
         seconds += time.perf_counter() - started
     figures = {"photos": len(found), "found": fmean(found), "photos_per_s": len(found) / seconds}
     figures["measured"] = fmean(measured)
@@ -49,9 +64,12 @@ def measure(folder: Path, method: Segmenter, *, tuning_half: bool) -> dict[str, 
 
 
 def main(masks: Path, tuning_half: bool = False) -> None:
-    for method in SEGMENTERS:
+    """Score each segmenter against masks drawn by hand."""
+    for segmenter in SEGMENTERS:
         sets = sorted(path.parent for path in masks.glob("*/images"))
-        print(json.dumps({"method": method} | {s.name: measure(s, method, tuning_half=tuning_half) for s in sets}))
+        print(
+            json.dumps({"method": segmenter} | {s.name: measure(s, segmenter, tuning_half=tuning_half) for s in sets})
+        )
 
 
 if __name__ == "__main__":

@@ -8,10 +8,10 @@ import scipy.signal
 import skimage
 from PIL import Image
 
+from benchmarks.segmentation import overlap
 from fedleaf_client.imaging import clustering, filters, gloar, preparation
 from fedleaf_client.imaging.segmentation import LEAF, segment
 from fedleaf_common.config.preprocessing import SEGMENTERS, Clustering, LeafCrop, Preparation, Segment
-from fedleaf_common.metrics.classification import overlap
 from fedleaf_simulations.demo.generated_leaves import draw_leaf
 from support import SHAPE, SYMPTOMS
 

@@ -71,7 +71,9 @@ def join(
             alone=alone,
             weights=weights,
             device=device,
-        ) | ({"epsilon": None} if no_epsilon else {})
+        )
+        if no_epsilon:
+            given["epsilon"] = None
         ask = _wants_local_heads if sys.stdin.isatty() and sys.stderr.isatty() else None
         joined = join(invite, photos, Home(home), given, Progress(), next_season=next_season, wants_local_heads=ask)
     output.show_lab(joined.results, home, joined.folder)

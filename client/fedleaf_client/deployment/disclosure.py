@@ -4,7 +4,7 @@ from fedleaf_client.deployment.settings import LabSettings
 
 
 def disclosure(settings: LabSettings, *, sent_openly: bool) -> list[str]:
-    """`sent_openly` means that this home has taken part in a run without differential privacy."""
+    """The notice's lines. `sent_openly` means that this home has been in a run without differential privacy."""
     labs = "two labs, so the other lab can work out yours" if settings.allow_two_labs else "at least three labs"
     false_labs = "one false or colluding lab" if settings.allow_two_labs else "two false or colluding labs"
     lines = [
@@ -27,7 +27,8 @@ def disclosure(settings: LabSettings, *, sent_openly: bool) -> list[str]:
         lines.append(
             f"  Single photos are protected by differential privacy: epsilon {settings.epsilon:g} over all runs."
         )
-        lines += ["  That cannot cover what this lab sent in its runs without --epsilon."] if sent_openly else []
+        if sent_openly:
+            lines.append("  That cannot cover what this lab sent in its runs without --epsilon.")
     else:
         lines.append(
             "  The sums can reveal something of the photos behind them. --epsilon limits that, at a high cost."

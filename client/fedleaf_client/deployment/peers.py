@@ -29,12 +29,14 @@ class PeerKeys(files.Checksummed, frozen=False):
 
 
 class Peers:
-    """The file is read at each use, so `client trust` takes effect while the agent runs."""
+    """A home's file of peers' keys. It is read at each use, so `client trust` takes effect while the agent runs."""
 
     def __init__(self, home: Path) -> None:
-        self._home, self._path = home, home / "peers.json"
+        self._home = home
+        self._path = home / "peers.json"
 
     def read(self) -> PeerKeys:
+        """The keys as they are now stored."""
         return files.load(PeerKeys, self._path) if self._path.exists() else PeerKeys()
 
     def accept(self, offered: Mapping[str, str], *, pin_new: bool, progress: Progress) -> dict[str, str]:

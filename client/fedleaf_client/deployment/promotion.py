@@ -58,6 +58,7 @@ def install(home: Path, folder: Path, keep_as: str = "model-before.onnx") -> Non
 
 
 def opens(model: Path) -> bool:
+    """Whether a model file is there and whole."""
     try:
         Model(model)
     except FedleafError:

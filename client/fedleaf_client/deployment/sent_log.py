@@ -24,24 +24,29 @@ _MEANINGS = {
     "query.unmask": "shares that let the server unmask the total",
     "evaluate.deliver": "receipt of the final weights",
     "query.review": "a validation count",
-    "query.members": "pooled validation counts of each member",
+    "query.members": "pooled validation counts of each model of the ensemble",
     "query.fusions": "pooled validation counts of fusion candidates",
     "evaluate.finish": "word that the lab has its model",
 }
 
 
 class SentLog:
+    """The file `sent.log` in a lab's home."""
+
     def __init__(self, home: Path) -> None:
         self._path = home / "sent.log"
 
     def write(self, kind: str, content: str) -> None:
+        """Add an entry with the time, and wait until it is on disk."""
         with self._path.open("a", encoding="utf-8") as file:
-            file.write(_HEADER if file.tell() == 0 else "")
+            if file.tell() == 0:
+                file.write(_HEADER)
             file.write(f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S%z}  {kind}  {content}\n")
             file.flush()
             os.fsync(file.fileno())
 
     def reply(self, message: Message) -> None:
+        """Add an entry for a reply: its fields in full, and each array's shape and digest."""
         kind = message.metadata.message_type if message.metadata.message_type in _MEANINGS else "unknown"
         if message.has_error():
             self.write(kind, f"error code {message.error.code}: {Failure(message.error.code).explanation}")
@@ -50,6 +55,7 @@ class SentLog:
         if (fields := wire.fields_of(message.content)) not in ({}, {"arrays": {}}):
             lines.append(json.dumps(fields, ensure_ascii=False))
         for name, array in wire.arrays_of(message.content).items():
-            shape, digest = " x ".join(map(str, array.shape)), hashlib.sha256(array.data).hexdigest()[:16]
+            shape = " x ".join(map(str, array.shape))
+            digest = hashlib.sha256(array.data).hexdigest()[:16]
             lines.append(f"{name.removeprefix('arrays/')}: {shape} {array.dtype}, SHA-256 {digest}")
         self.write(kind, "\n    ".join(lines))

@@ -24,8 +24,10 @@ class LabSettings(Machine, Privacy):
 
     @property
     def min_labs(self) -> int:
+        """The fewest labs in a sum to which this lab contributes."""
         return 2 if self.allow_two_labs else MIN_LABS
 
-    def for_run(self, briefing: RunConfig) -> Settings:
+    def for_run(self, config: RunConfig) -> Settings:
+        """The settings of a run: this lab's own, with the server's rounds and seed."""
         own = self.model_dump(include=set(Settings.model_fields))
-        return validate(Settings, own | {"rounds": briefing.rounds, "seed": briefing.seed}, "The server's settings")
+        return validate(Settings, own | {"rounds": config.rounds, "seed": config.seed}, "The server's settings")

@@ -9,7 +9,8 @@ import numpy as np
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.config.preprocessing import Clustering
 
-_MAX_CLUSTERS, _MIN_CLUSTERS = 6, 3
+_MAX_CLUSTERS = 6
+_MIN_CLUSTERS = 3
 _REFERENCE_PIXELS = 256**2
 
 
@@ -39,6 +40,7 @@ def elbow(errors: list[float]) -> int:
 
 
 def fuzzy_c_means(points: Floats, centres: Floats, settings: Clustering) -> Floats:
+    """The centres after fuzzy C-means, which starts from those given."""
     before = memberships(points, centres, settings.fuzzifier)
     for _ in range(settings.iterations):
         weights = before**settings.fuzzifier
@@ -51,7 +53,7 @@ def fuzzy_c_means(points: Floats, centres: Floats, settings: Clustering) -> Floa
 
 
 def memberships(points: Floats, centres: Floats, fuzzifier: float) -> Floats:
-    """Shaped (clusters, points), each column summing to 1."""
+    """How far each point belongs to each cluster, shaped (clusters, points). Each column sums to 1."""
     distances = np.maximum(((points[None].astype(float) - centres[:, None]) ** 2).sum(-1), 1e-12)
     closeness = distances ** (-1 / (fuzzifier - 1))
     return np.asarray(closeness / closeness.sum(0))
@@ -66,7 +68,8 @@ def fidelity_cost(points: Floats, settings: Clustering) -> float:
     """1/(variance + correlation) between points and their centres, as we read the paper. The best value is 0.5."""
     centres = hybrid_centres(points, settings)
     original, clustered = (values - values.mean(0) for values in (points, centres[nearest(points, centres)]))
-    spread, kept = float((original**2).sum()), float((clustered**2).sum())
+    spread = float((original**2).sum())
+    kept = float((clustered**2).sum())
     if not spread or not kept:
         return 0.5 if not spread else 1e6
     return float(1 / max(min(kept / spread, 1) + float((original * clustered).sum()) / np.sqrt(spread * kept), 1e-6))

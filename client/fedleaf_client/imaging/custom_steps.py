@@ -38,11 +38,6 @@ def register_step(name: str, function: StepFunction) -> None:
     _registrations[name] = _Registration(function)
 
 
-def registered_steps() -> dict[str, StepFunction]:
-    """Every registered function, by its name."""
-    return {name: registration.function for name, registration in _registrations.items()}
-
-
 def cache_tokens(preparation: Preparation) -> list[str]:
     """For each custom stage, a text for cache keys, so that no function is given what another has computed."""
     return [_registration(stage.name).token for stage in preparation.stages if isinstance(stage, Custom)]

@@ -18,10 +18,13 @@ class Gloar(albumentations.ImageOnlyTransform):  # type: ignore[misc]
         super().__init__(p=p)
 
     def get_params(self) -> dict[str, int]:
+        """The seed of one photo's changes."""
         return {"seed": int(self.random_generator.integers(2**63))}
 
     def apply(self, img: Pixels, seed: int, **params: Any) -> Pixels:
-        alpha, rng = strength(img), np.random.default_rng(seed)
+        """The photo after warping, disturbing some patches, and recolouring."""
+        alpha = strength(img)
+        rng = np.random.default_rng(seed)
         image = _warped(filters.to_floats(img), alpha, rng)
         for _ in range(1 + int(4 * alpha)):
             _disturb_patch(image, rng)
@@ -29,7 +32,7 @@ class Gloar(albumentations.ImageOnlyTransform):  # type: ignore[misc]
 
 
 def strength(pixels: Pixels) -> float:
-    """From 0.1 to 1. A well-exposed, detailed photo is altered most."""
+    """How much to alter a photo, from 0.1 to 1. A well-exposed, detailed one is altered most."""
     grey = filters.luma(filters.to_floats(pixels))
     bits = entropy(np.bincount(filters.to_pixels(grey).ravel(), minlength=256), base=2)
     return float(np.clip(0.5 * bits / 8 + 0.5 * (1 - abs(2 * grey.mean() - 1)), 0.1, 1))

@@ -23,7 +23,7 @@ _ALL_DETAIL = 10**6
 
 @dataclass(frozen=True)
 class Segmented:
-    """`affected` is the lesions' share of the leaf's area, or None, and then `doubt` says why."""
+    """One photo's result. `affected` is the lesions' share of the leaf's area, or None, and then `doubt` says why."""
 
     photo: str
     mask: str
@@ -32,10 +32,11 @@ class Segmented:
 
 
 def segment_all(
-    paths: Iterable[Path], out: Path, method: Segmenter, progress: Progress
+    paths: Iterable[Path], out: Path, segmenter: Segmenter, progress: Progress
 ) -> tuple[list[Segmented], list[FedleafError]]:
-    """A file that cannot be read costs only its own mask."""
-    paths, done = list(paths), []
+    """Write the masks, and return the results and the errors. A file that cannot be read costs only its own mask."""
+    paths = list(paths)
+    done = []
     photos = folders.expand(paths)
     out_folder.claim(out / _AREAS_FILE, _COLUMNS[:-1], paths)  # Those that every version's file starts with.
     unread: list[FedleafError] = []
@@ -46,7 +47,7 @@ def segment_all(
             except UnreadablePhotoError as error:
                 unread.append(error)
                 continue
-            found = _write_pictures(picture, method, out, stem)
+            found = _write_pictures(picture, segmenter, out, stem)
             del picture  # Or it would be held while the next is decoded.
             done.append(Segmented(folders.printable(photo), folders.printable(f"{stem}.png"), *found))
             advance()
@@ -54,9 +55,11 @@ def segment_all(
     return done, unread
 
 
-def _write_pictures(picture: Image.Image, method: Segmenter, out: Path, stem: str) -> tuple[float | None, Doubt | None]:
+def _write_pictures(
+    picture: Image.Image, segmenter: Segmenter, out: Path, stem: str
+) -> tuple[float | None, Doubt | None]:
     pixels = np.asarray(picture)
-    found = segment(pixels, method)
+    found = segment(pixels, segmenter)
     mask = overlays.mask_of(found).resize(picture.info[FULL_SIZE], Image.Resampling.NEAREST)
     out_folder.write_picture(out / f"{stem}.png", encoding.png(mask))
     out_folder.write_picture(out / _OVERLAYS / f"{stem}.jpg", encoding.jpeg(overlays.overlay(pixels, found)))

@@ -15,13 +15,14 @@ _HEAT_SIDE = 640
 
 
 def mask_of(segmentation: Segmentation) -> Image.Image:
+    """The labels as a picture with a palette: black background, green leaf and red lesions."""
     mask = Image.fromarray(segmentation.labels)
     mask.putpalette(_PALETTE)
     return mask
 
 
 def overlay(pixels: Pixels, segmentation: Segmentation) -> Image.Image:
-    """The background is dimmed and lesions are outlined, so that what was marked can still be seen."""
+    """The photo with its background dimmed and its lesions outlined, so that what was marked can still be seen."""
     shown = np.where(segmentation.labels[..., None] == BACKGROUND, pixels // 4, pixels)
     outlines, _ = cv2.findContours(
         (segmentation.labels == LESION).astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
@@ -30,7 +31,7 @@ def overlay(pixels: Pixels, segmentation: Segmentation) -> Image.Image:
 
 
 def heat_overlay(picture: Image.Image, heat: Floats) -> Image.Image:
-    """What speaks for the answer keeps its light and is tinted in a colour that no leaf has. The rest is dimmed."""
+    """The photo, dimmed but for what speaks for the answer, which is tinted in a colour that no leaf has."""
     zoom = min(2, _HEAT_SIDE / max(picture.size))
     shown = picture.resize((math.ceil(zoom * picture.width), math.ceil(zoom * picture.height)))
     smooth = np.asarray(Image.fromarray(heat.astype(np.float32)).resize(shown.size, Image.Resampling.BICUBIC))

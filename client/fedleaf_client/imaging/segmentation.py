@@ -1,11 +1,10 @@
-"""Background, leaf and lesion. Every method finds the leaf first, then looks for lesions inside it.
+"""Background, leaf and lesion. Every segmenter finds the leaf first, then looks for lesions inside it.
 
 They suit one leaf on a plain background. On any other photo they give no affected share, and say why.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, assert_never
 
 import cv2
 import numpy as np
@@ -16,7 +15,9 @@ from fedleaf_client.imaging import clustering, filters
 from fedleaf_common.arrays import Flags, Floats, Pixels
 from fedleaf_common.config.preprocessing import Clustering, Segmenter
 
-BACKGROUND, LEAF, LESION = 0, 1, 2
+BACKGROUND = 0
+LEAF = 1
+LESION = 2
 WORKING_SIDE = 512
 
 Doubt = Literal["no_leaf", "patterned_background", "brown_background", "unclear_margin"]
@@ -33,7 +34,8 @@ _LESION_DEGREES = 10
 _LEAST_GREEN_DEGREES = -12
 _LESION_PIXELS = 6e-5
 _GREENEST_LESION_DEGREES = -10
-_DEAD_WARMTH, _DEAD_LIGHT = 0.2, 0.55
+_DEAD_WARMTH = 0.2
+_DEAD_LIGHT = 0.55
 _EDGE = 0.02
 _MAX_BORDER_LEAF = 0.3
 _MIN_LEAF = 0.03
@@ -44,18 +46,20 @@ _MAX_PATTERN = 0.02
 _BROWN_YELLOWNESS = 8
 _BLACK_LIGHTNESS = 15
 _SAME_CHROMA = 6
-_UNCLEAR_OF_LEAF, _UNCLEAR_OF_LESIONS = 0.03, 0.25
+_UNCLEAR_OF_LEAF = 0.03
+_UNCLEAR_OF_LESIONS = 0.25
 
 
 @dataclass(frozen=True)
 class Segmentation:
-    """Without a leaf `found`, the whole picture is marked as leaf, so that nothing is blanked."""
+    """Each pixel's label. Without a leaf `found`, the whole picture is marked as leaf, so that nothing is blanked."""
 
     labels: Pixels
     doubt: Doubt | None
 
     @property
     def found(self) -> bool:
+        """Whether a leaf's outline was found."""
         return self.doubt != "no_leaf"
 
     @property
@@ -64,22 +68,23 @@ class Segmentation:
         return None if self.doubt else float((self.labels == LESION).sum() / (self.labels != BACKGROUND).sum())
 
 
-def segment(pixels: Pixels, method: Segmenter = "ahkm-fcm", settings: Clustering | None = None) -> Segmentation:
-    """A large picture is worked on at WORKING_SIDE, and its labels are scaled back up."""
-    small, settings = _shrunk(pixels), settings or Clustering()
+def segment(pixels: Pixels, segmenter: Segmenter = "ahkm-fcm", settings: Clustering | None = None) -> Segmentation:
+    """A photo's background, leaf and lesions. A large one is worked on at WORKING_SIDE, and its labels scaled up."""
+    small = _shrunk(pixels)
+    settings = settings or Clustering()
     colours = _cielab(small)
-    leaf = _find_leaf(small, colours, method, settings)
+    leaf = _find_leaf(small, colours, segmenter, settings)
     if leaf is None:
         return Segmentation(np.full(pixels.shape[:2], LEAF, np.uint8), "no_leaf")
-    lesions = _find_lesions(colours, leaf, method, settings)
+    lesions = _find_lesions(colours, leaf, segmenter, settings)
     labels = Image.fromarray(leaf.astype(np.uint8) + lesions).resize(pixels.shape[1::-1], Image.Resampling.NEAREST)
     return Segmentation(np.asarray(labels), _doubt(small, colours, leaf, lesions))
 
 
-def find_leaf(pixels: Pixels, method: Segmenter = "ahkm-fcm", settings: Clustering | None = None) -> Flags | None:
+def find_leaf(pixels: Pixels, segmenter: Segmenter = "ahkm-fcm", settings: Clustering | None = None) -> Flags | None:
     """The leaf alone, lesions included."""
     small = _shrunk(pixels)
-    leaf = _find_leaf(small, _cielab(small), method, settings or Clustering())
+    leaf = _find_leaf(small, _cielab(small), segmenter, settings or Clustering())
     if leaf is None:
         return None
     return np.asarray(Image.fromarray(leaf).resize(pixels.shape[1::-1], Image.Resampling.NEAREST))
@@ -95,18 +100,24 @@ def _cielab(pixels: Pixels) -> Floats:
     return np.asarray(cv2.cvtColor(filters.to_floats(smooth), cv2.COLOR_RGB2Lab), np.float32)
 
 
-def _find_leaf(pixels: Pixels, colours: Floats, method: Segmenter, settings: Clustering) -> Flags | None:
+def _find_leaf(pixels: Pixels, colours: Floats, segmenter: Segmenter, settings: Clustering) -> Flags | None:
     if min(pixels.shape[:2]) < 16:
         return None
     chroma = np.ascontiguousarray(colours[..., 1:])
-    finders: dict[Segmenter, Callable[[], Flags]] = {
-        "ahkm-fcm": lambda: _with_dead_tissue(pixels, _by_clusters(chroma, settings)),
-        "adaptive": lambda: _by_local_threshold(chroma),
-        "otsu": lambda: _by_otsu(chroma),
-        "watershed": lambda: _by_watershed(pixels, _by_otsu(chroma)),
-        "grabcut": lambda: _by_grabcut(pixels),
-    }
-    leaf = _largest_whole(finders[method]())
+    match segmenter:
+        case "ahkm-fcm":
+            rough = _with_dead_tissue(pixels, _by_clusters(chroma, settings))
+        case "adaptive":
+            rough = _by_local_threshold(chroma)
+        case "otsu":
+            rough = _by_otsu(chroma)
+        case "watershed":
+            rough = _by_watershed(pixels, _by_otsu(chroma))
+        case "grabcut":
+            rough = _by_grabcut(pixels)
+        case _:
+            assert_never(segmenter)
+    leaf = _largest_whole(rough)
     return leaf if _believable(chroma, leaf) else None
 
 
@@ -123,16 +134,13 @@ def _with_dead_tissue(pixels: Pixels, living: Flags) -> Flags:
     if living.all():
         return living
     smooth = np.asarray(cv2.blur(pixels, (3, 3)), np.float32) + 8  # The offset calms ratios near black.
-    warmth, light = np.log(smooth[..., 0] / smooth[..., 2]), filters.luma(smooth)
+    warmth = np.log(smooth[..., 0] / smooth[..., 2])
+    light = filters.luma(smooth)
     usual_warmth, usual_light = (np.median(values[~living][::7]) for values in (warmth, light))
-    return np.asarray(
-        living
-        | (
-            (warmth > usual_warmth + _DEAD_WARMTH)
-            & (light < _DEAD_LIGHT * usual_light)
-            & (smooth[..., 0] > smooth[..., 1])
-        )
-    )
+    warmer = warmth > usual_warmth + _DEAD_WARMTH
+    darker = light < _DEAD_LIGHT * usual_light
+    redder_than_green = smooth[..., 0] > smooth[..., 1]
+    return np.asarray(living | (warmer & darker & redder_than_green))
 
 
 def _by_local_threshold(chroma: Floats) -> Flags:
@@ -152,7 +160,8 @@ def _by_watershed(pixels: Pixels, rough: Flags) -> Flags:
 
 
 def _by_grabcut(pixels: Pixels) -> Flags:
-    (height, width), models = pixels.shape[:2], (np.zeros((1, 65)), np.zeros((1, 65)))
+    height, width = pixels.shape[:2]
+    models = (np.zeros((1, 65)), np.zeros((1, 65)))
     labels = np.zeros((height, width), np.uint8)
     cv2.setRNGSeed(0)
     cv2.grabCut(np.ascontiguousarray(pixels), labels, (2, 2, width - 4, height - 4), *models, 3, cv2.GC_INIT_WITH_RECT)
@@ -164,7 +173,8 @@ def _believable(chroma: Floats, leaf: Flags) -> bool:
     if not _MIN_LEAF < leaf.mean() < 1 - _MIN_LEAF or _border(leaf).mean() > _MAX_BORDER_LEAF:
         return False
     inside, outside = (_sample(chroma[::2, ::2][part[::2, ::2]]) for part in (leaf, ~leaf))
-    leaf_colour, background = np.median(inside, 0), np.median(outside, 0)
+    leaf_colour = np.median(inside, 0)
+    background = np.median(outside, 0)
     contrast = float(np.linalg.norm(leaf_colour - background))
     clutter = float(np.percentile(np.linalg.norm(outside - background, axis=1), 80))
     foliage = ((outside[:, 0] < -10) & (outside[:, 1] > 5)).mean()
@@ -179,7 +189,8 @@ def _doubt(pixels: Pixels, colours: Floats, leaf: Flags, lesions: Flags) -> Doub
         return "unclear_margin"
     smooth = np.asarray(cv2.blur(pixels, (5, 5)), np.float32) + 8
     warmth = np.log(smooth[..., 0] / smooth[..., 2])
-    ground, ground_warmth = np.median(colours[around][::5], 0), np.median(warmth[around][::5])
+    ground = np.median(colours[around][::5], 0)
+    ground_warmth = np.median(warmth[around][::5])
     if _pattern(colours[..., 0], leaf) > _MAX_PATTERN:
         return "patterned_background"
     if ground_warmth > _DEAD_WARMTH and ground[2] > _BROWN_YELLOWNESS:
@@ -197,7 +208,8 @@ def _doubt(pixels: Pixels, colours: Floats, leaf: Flags, lesions: Flags) -> Doub
 
 def _pattern(lightness: Floats, leaf: Flags) -> float:
     """The background's usual contrast at the scale of crumbs and stalks. Grain is finer, and uneven light coarser."""
-    clear_of_leaf, unit = _eroded(~leaf, 4 * _EDGE), float(np.sqrt(leaf.size)) / 256
+    clear_of_leaf = _eroded(~leaf, 4 * _EDGE)
+    unit = float(np.sqrt(leaf.size)) / 256
     if not clear_of_leaf.any():
         return 0
     fine, coarse = (cv2.GaussianBlur(lightness, (0, 0), width * unit)[clear_of_leaf][::5] for width in (1.5, 4))
@@ -210,14 +222,14 @@ def _touching(mask: Flags, other: Flags) -> Flags:
     return np.asarray((np.bincount(blobs[mask & other], minlength=count) > 0).take(blobs.astype(np.intp)))
 
 
-def _find_lesions(colours: Floats, leaf: Flags, method: Segmenter, settings: Clustering) -> Flags:
+def _find_lesions(colours: Floats, leaf: Flags, segmenter: Segmenter, settings: Clustering) -> Flags:
     """Lesions are yellower or redder in hue than the healthy tissue. The offset calms the hue of dull pixels."""
     hue = np.degrees(np.arctan2(colours[..., 1], np.maximum(colours[..., 2], 0) + 10))
     inner = _eroded(leaf, _EDGE)
     values = hue[inner if inner.any() else leaf]
-    if method == "ahkm-fcm":
+    if segmenter == "ahkm-fcm":
         marked = hue > _lesion_boundary(values, settings)
-    elif method == "adaptive":
+    elif segmenter == "adaptive":
         marked = filters.above_local_threshold(np.where(leaf, hue, np.median(values)), max(hue.shape) // 2 | 1, 2)
     else:
         marked = hue > _otsu(values)
@@ -231,7 +243,8 @@ def _find_lesions(colours: Floats, leaf: Flags, method: Segmenter, settings: Clu
 
 def _lesion_boundary(hues: Floats, settings: Clustering) -> float:
     """Cluster the hues. The reddest twentieth weighs as much as the rest, or small lesions would get no cluster."""
-    reddest, limit = hues[hues >= np.percentile(hues, 95)], _healthy_hue(hues) + _LESION_DEGREES
+    reddest = hues[hues >= np.percentile(hues, 95)]
+    limit = _healthy_hue(hues) + _LESION_DEGREES
     points = np.concatenate([_sample(hues, _SAMPLE // 2), _sample(reddest, _SAMPLE // 2)])
     centres = np.sort(clustering.hybrid_centres(points[:, None], settings)[:, 0])
     sick = centres > limit
@@ -244,7 +257,8 @@ def _healthy_hue(hues: Floats) -> float:
 
 
 def _otsu(values: Floats) -> float:
-    low, span = float(values.min()), float(np.ptp(values)) or 1.0
+    low = float(values.min())
+    span = float(np.ptp(values)) or 1.0
     level, _ = cv2.threshold(filters.to_pixels((values - low) / span), 0, 255, cv2.THRESH_OTSU)
     return low + (level + 0.5) * span / 255
 

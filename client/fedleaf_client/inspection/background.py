@@ -19,23 +19,26 @@ _LUCK = 3
 
 
 def check_background(photos: Sequence[Photo]) -> Background | None:
-    """None unless two classes have enough pictures, in enough groups."""
+    """The accuracy of a forest that sees only borders. None unless two classes have enough photos and groups."""
     firsts = {(photo.original, photo.label): index for index, photo in enumerate(photos)}
     taken: Counter[int] = Counter()
     sample = []
     for (_, label), index in sorted(firsts.items()):
         taken[label] += 1
-        sample += [index] if taken[label] <= _MAX_PER_CLASS else []
+        if taken[label] <= _MAX_PER_CLASS:
+            sample.append(index)
     spread = Counter(label for _, label in {(photos[index].group, photos[index].label) for index in sample})
     classes = {label for label in taken if taken[label] >= _MIN_PER_CLASS and spread[label] > 1}
     sample = [index for index in sample if photos[index].label in classes]
-    truth, groups = [photos[index].label for index in sample], [photos[index].group for index in sample]
+    labels = [photos[index].label for index in sample]
+    groups = [photos[index].group for index in sample]
     if len(classes) < 2 or len(set(groups)) < _FOLDS:
         return None
     borders = np.array([np.frombuffer(photos[index].border, np.uint8) for index in sample])
     forest = ExtraTreesClassifier(60, min_samples_leaf=2, class_weight="balanced", random_state=0)
-    answers = cross_val_predict(forest, borders, truth, groups=groups, cv=StratifiedGroupKFold(_FOLDS))
-    accuracy, chance = float(balanced_accuracy_score(truth, answers)), 1 / len(classes)
-    luck = np.sqrt(chance * (1 - chance) * sum(1 / count for count in Counter(truth).values())) / len(classes)
+    answers = cross_val_predict(forest, borders, labels, groups=groups, cv=StratifiedGroupKFold(_FOLDS))
+    accuracy = float(balanced_accuracy_score(labels, answers))
+    chance = 1 / len(classes)
+    luck = np.sqrt(chance * (1 - chance) * sum(1 / count for count in Counter(labels).values())) / len(classes)
     far = accuracy - chance > max(_FAR * (1 - chance), _LUCK * luck)
     return Background(photos=len(sample), accuracy=accuracy, chance=chance, far_above_chance=bool(far))

@@ -25,12 +25,16 @@ _BLURRED = 0.42
 
 
 class SkippedFile(Record):
+    """A file that is not used, and why."""
+
     path: str
     reason: str
 
 
 class Findings(Stored):
-    """Paths start at the lab's folder. `sides` counts each class's photos as a run of this lab would split them.
+    """What an inspection found.
+
+    Paths start at the lab's folder. `sides` counts each class's photos as a run of this lab would split them.
 
     `conflicts` are the `duplicates` that are filed under several classes. `imbalance` is the largest class over the
     smallest that has photos. `reading` says where the labels came from.
@@ -58,11 +62,14 @@ class Findings(Stored):
 
 @dataclass(frozen=True)
 class Inspection:
+    """The findings, and the photos that they speak of."""
+
     findings: Findings
     dataset: Dataset
 
 
 def inspect(path: Path, crop: str | None, agreed: Sequence[AgreedClass], progress: Progress) -> Inspection:
+    """Read a lab's photos and check them. `agreed` are the federation's published classes, if it has any."""
     source, file_index = read_layout(path)
     read = collect(source, file_index, progress, crop=crop)
     problem = training_problem(read, source)
@@ -72,40 +79,41 @@ def inspect(path: Path, crop: str | None, agreed: Sequence[AgreedClass], progres
     light, sharpness, sides = (
         np.array([look[name] for look in seen]) for name in ("light", "sharpness", "shorter_side")
     )
-    (lab,) = grouped([read])
-    (drawn,), _ = split.separate([split.split(lab)], set())
+    (dataset,) = grouped([read])
+    (drawn,), _ = split.separate([split.split(dataset)], set())
 
     def paths(photos: Sequence[Photo]) -> list[str]:
-        return sorted(folders.shown(photo.path, lab.root) for photo in photos)
+        return sorted(folders.shown(photo.path, dataset.root) for photo in photos)
 
     def flagged(flags: np.ndarray) -> list[str]:
         return paths([read.photos[index] for index in np.flatnonzero(flags)])
 
-    copies = _copies(lab.photos)
-    counts, placed = Counter(p.label for p in lab.photos), Counter((p.label, p.side) for p in drawn.photos)
+    copies = _copies(dataset.photos)
+    counts = Counter(p.label for p in dataset.photos)
+    placed = Counter((p.label, p.side) for p in drawn.photos)
     findings = Findings(
-        lab=lab.name,
-        crops=sorted({leaf_class.crop for leaf_class in lab.classes}),
-        classes={c.label: counts[i] for i, c in enumerate(lab.classes)},
+        lab=dataset.name,
+        crops=sorted({leaf_class.crop for leaf_class in dataset.classes}),
+        classes={c.label: counts[i] for i, c in enumerate(dataset.classes)},
         sides={
             c.label: {"train": placed[i, "train"], "validation": placed[i, "validation"], "test": placed[i, "test"]}
-            for i, c in enumerate(lab.classes)
+            for i, c in enumerate(dataset.classes)
         },
         imbalance=max(counts.values(), default=1) / min(counts.values(), default=1),
-        plots=len({photo.plot for photo in lab.photos if photo.plot}),
-        skipped=[SkippedFile(path=folders.shown(s.path, lab.root), reason=s.reason) for s in lab.skipped],
+        plots=len({photo.plot for photo in dataset.photos if photo.plot}),
+        skipped=[SkippedFile(path=folders.shown(s.path, dataset.root), reason=s.reason) for s in dataset.skipped],
         duplicates=sorted(map(paths, copies)),
         conflicts=sorted(paths(same) for same in copies if len({photo.label for photo in same}) > 1),
         dark=flagged(light < _DARK),
         blurred=flagged((sharpness < _BLURRED) & (sides >= TINY_SIDE) & (light >= _DARK)),
         tiny=flagged(sides < TINY_SIDE),
-        background=check_background(lab.photos),
-        names=[*near_misses.within(lab), *near_misses.against(lab, agreed)],
+        background=check_background(dataset.photos),
+        names=[*near_misses.within(dataset), *near_misses.against(dataset, agreed)],
         reading=list(read.reading),
         notes=list(drawn.notes),
         problem=problem,
     )
-    return Inspection(findings, lab)
+    return Inspection(findings, dataset)
 
 
 def _copies(photos: Sequence[Photo]) -> list[list[Photo]]:

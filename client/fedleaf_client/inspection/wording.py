@@ -10,6 +10,7 @@ _FEW = 10
 
 
 def headline(found: Findings) -> str:
+    """One line on the lab's photos, classes and crops."""
     plots = f", from {found.plots} plants or plots" if found.plots else ""
     photos = sum(found.classes.values())
     return f"{photos:,} usable photos in {len(found.classes)} classes{plots}. Crop: {', '.join(found.crops)}."
@@ -17,9 +18,11 @@ def headline(found: Findings) -> str:
 
 def cautions(found: Findings) -> list[str]:
     """All that deserves a look, but for the skipped files."""
-    lines, held = [*found.names, *found.notes], {label: count for label, count in found.classes.items() if count}
+    lines = [*found.names, *found.notes]
+    held = {label: count for label, count in found.classes.items() if count}
     if found.imbalance >= _IMBALANCED:
-        most, least = max(held, key=held.__getitem__), min(held, key=held.__getitem__)
+        most = max(held, key=lambda label: held[label])
+        least = min(held, key=lambda label: held[label])
         lines.append(f"{most} has {found.imbalance:.1f} times as many photos as {least}. Go by each class's recall.")
     if few := [label for label, count in held.items() if count < _FEW]:
         lines.append(f"Under {_FEW} photos, too few to test: {', '.join(few)}.")
@@ -44,6 +47,7 @@ def cautions(found: Findings) -> list[str]:
 
 
 def background(found: Findings) -> str:
+    """The result of the background check, in words."""
     check = found.background
     if check is None:
         return "Too few photos, plants or plots to check whether the background gives the class away."

@@ -34,40 +34,52 @@ def read_toml(kind: type[R], path: Path) -> R:
         raise _too_long(path) from error
     except RecursionError as error:
         raise FedleafError(f"{path} has brackets nested too deeply. Write one key = value a line.") from error
-    return validate(kind, _canonical(kind, data, path), str(path))
+    return validate(kind, _respelled(kind, data, path), str(path))
 
 
 def validate(kind: type[R], data: object, source: str) -> R:
+    """The record that `data` describes, or else an error that names `source` and the first mistake."""
     try:
         return kind.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"])
         problem = first["msg"].removeprefix("Value error, ")
-        raise FedleafError(f"{source}: {where}{': ' if where else ''}{problem}. Correct it and run again.") from error
+        place = f"{source}: {where}" if where else source
+        raise FedleafError(f"{place}: {problem}. Correct it and run again.") from error
 
 
-def _canonical(annotation: Any, data: Any, path: Path, key: str = "") -> Any:
-    """Respell keys and choices as `annotation` spells them."""
-    if isinstance(data, list):
-        return [_canonical(annotation, item, path, key) for item in data]
-    if isinstance(data, int) and abs(data) >= 10**_MAX_DIGITS:
-        raise _too_long(path)
-    parts = list(_parts(annotation))
-    if isinstance(data, str):
-        choices = (choice for part in parts if get_origin(part) is Literal for choice in get_args(part))
-        return next((choice for choice in choices if _spelling(choice) == _spelling(data)), data)
-    tables = [part for part in parts if isinstance(part, type) and issubclass(part, BaseModel)]
-    if not isinstance(data, dict) or not tables:
-        return data
-    kind, result = tables[0] if len(tables) == 1 else _stage(tables, data, path, key), {}
-    for written, value in data.items():
+def _respelled(annotation: Any, data: Any, path: Path, key: str = "") -> Any:
+    """The data of one `key`, with keys and choices spelled as `annotation` spells them.
+
+    A validator on the records would be shorter, but would also loosen what is read from a server or a stored file.
+    """
+    types = list(_types_in(annotation))
+    records = [kind for kind in types if isinstance(kind, type) and issubclass(kind, BaseModel)]
+    match data:
+        case list():
+            return [_respelled(annotation, item, path, key) for item in data]
+        case dict() if records:
+            record = records[0] if len(records) == 1 else _stage(records, data, path, key)
+            return _respelled_table(record, data, path)
+        case str():
+            choices = (choice for kind in types if get_origin(kind) is Literal for choice in get_args(kind))
+            return next((choice for choice in choices if _spelling(choice) == _spelling(data)), data)
+        case int() if abs(data) >= 10**_MAX_DIGITS:
+            raise _too_long(path)
+        case _:
+            return data
+
+
+def _respelled_table(record: type[BaseModel], table: dict[str, Any], path: Path) -> dict[str, Any]:
+    result = {}
+    for written, value in table.items():
         key = _spelling(written)
-        if key not in kind.model_fields:
-            raise FedleafError(f"{path}: unknown key {written}.{_choices(key, list(kind.model_fields))}")
+        if key not in record.model_fields:
+            raise FedleafError(f"{path}: unknown key {written}.{_choices(key, list(record.model_fields))}")
         if key in result:
             raise FedleafError(f"{path}: the key {key} is given twice. Keep one.")
-        result[key] = _canonical(kind.model_fields[key].annotation, value, path, key)
+        result[key] = _respelled(record.model_fields[key].annotation, value, path, key)
     return result
 
 
@@ -85,10 +97,10 @@ def _stage(tables: list[type[BaseModel]], data: dict[str, Any], path: Path, key:
     return stages[named]
 
 
-def _parts(annotation: Any) -> Iterator[Any]:
+def _types_in(annotation: Any) -> Iterator[Any]:
     yield annotation
     for argument in get_args(annotation):
-        yield from _parts(argument)
+        yield from _types_in(argument)
 
 
 def _spelling(text: str) -> str:
@@ -97,4 +109,5 @@ def _spelling(text: str) -> str:
 
 def _choices(written: str, valid: list[str]) -> str:
     close = difflib.get_close_matches(written, valid, n=1)
-    return f"{f' Did you mean {close[0]}?' if close else ''} Valid here: {', '.join(valid)}."
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return f"{hint} Valid here: {', '.join(valid)}."

@@ -16,7 +16,7 @@ from fedleaf_common.protocol.enrolment import Refusal, RefusedError
 
 @dataclass
 class _Request:
-    """`frames` holds the framed objects that have come from the link. Requests share those that are alike."""
+    """A request that awaits its reply. `frames` holds its objects from the link, shared with those that are alike."""
 
     announcement: fleet_pb2.PullMessagesResponse
     frames: dict[str, bytes] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class PartialReply:
     content: bytearray = field(default_factory=bytearray)
 
     def write(self, offset: int, chunk: bytes) -> None:
-        """A piece that was given up may still be arriving beside its repeat, so bytes already here are passed over."""
+        """Add a piece. One that was given up may still arrive beside its repeat, so known bytes are passed over."""
         have = len(self.content)
         if offset <= have:
             self.content += chunk[have - offset : self.size - offset]
@@ -52,12 +52,15 @@ class Box:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def holds(self, message_id: str) -> bool:
+        """Whether this request is the node's open one."""
         request = self.request
         return request is not None and request.message_id == message_id
 
 
 class Depot:
-    """The link hands a request out once. From here a node can fetch it again, after a cut or a restart.
+    """The server's store of transfers in progress.
+
+    The link hands a request out once. From here a node can fetch it again, after a cut or a restart.
 
     `proof` is always the node's own, and the link checks it again.
     """
@@ -67,11 +70,13 @@ class Depot:
         self._boxes: dict[int, Box] = {}
 
     def box(self, node_id: int) -> Box:
+        """A node's transfers."""
         return self._boxes.setdefault(node_id, Box())
 
-    def hand_out(self, key: str, proof: Mapping[str, str], wish: Download) -> tuple[Place, bytes] | None:
+    def hand_out(self, key: str, proof: Mapping[str, str], wanted: Download) -> tuple[Place, bytes] | None:
         """A piece of the node's open request, if it has one."""
-        box, node = self._box_of(key, wish.node_id), node_pb2.Node(node_id=wish.node_id)
+        box = self._box_of(key, wanted.node_id)
+        node = node_pb2.Node(node_id=wanted.node_id)
         with box.lock:
             if box.request is None:
                 pull = fleet_pb2.PullMessagesRequest(node=node)
@@ -81,10 +86,10 @@ class Depot:
                 box.request = None
                 return None
             parts = [pieces.frame([box.request.announcement.SerializeToString()]), *box.request.frames.values()]
-            offset = wish.offset if box.holds(wish.message_id) else 0
+            offset = wanted.offset if box.holds(wanted.message_id) else 0
             box.moved_at = time.monotonic()
             place = Place(message_id=box.request.message_id, size=sum(map(len, parts)), offset=offset)
-        return place, _slice(parts, offset, wish.length)
+        return place, _slice(parts, offset, wanted.length)
 
     def expect(self, key: str, piece: Upload) -> PartialReply | None:
         """The reply to which this piece belongs, unless its request is closed."""
@@ -105,19 +110,25 @@ class Depot:
             reply = box.reply
             if reply is None or reply.digest != piece.digest or not box.holds(piece.message_id):
                 return None
-            box.moved_at, received = time.monotonic(), len(reply.content)
+            box.moved_at = time.monotonic()
+            received = len(reply.content)
             if received == reply.size:
                 self._pass_on(pieces.unframe(bytes(reply.content)), node_pb2.Node(node_id=piece.node_id), proof)
-                box.request, box.reply, box.answered = None, None, piece.message_id
+                box.request = None
+                box.reply = None
+                box.answered = piece.message_id
             return received
 
     def withdraw(self, node_id: int, message_id: str) -> None:
+        """Forget a request, and any part of its reply."""
         box = self.box(node_id)
         with box.lock:
             if box.holds(message_id):
-                box.request, box.reply = None, None
+                box.request = None
+                box.reply = None
 
     def answered(self, message_ids: Collection[str]) -> list[str]:
+        """Those of these requests whose replies have gone to the link."""
         return [box.answered for box in list(self._boxes.values()) if box.answered in message_ids]
 
     def _box_of(self, key: str, node_id: int) -> Box:

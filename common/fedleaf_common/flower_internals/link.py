@@ -29,17 +29,18 @@ license = "Apache-2.0"
 publisher = "fedleaf"
 
 [tool.flwr.app.components]
-serverapp = "fedleaf_server.coordinator:server_app"
+serverapp = "fedleaf_server.app:server_app"
 clientapp = "fedleaf_client.app:client_app"
 """
 
 
 class Link:
-    """Any call may raise httpx.HTTPError, after which the link is of no more use."""
+    """A client of one SuperLink. Any call may raise httpx.HTTPError, after which the link is of no more use."""
 
     def __init__(self, http: httpx.Client, secret: bytes) -> None:
         """Start a run. `secret` is the one that the link was started with."""
-        self._http, self._lock = http, threading.Lock()
+        self._http = http
+        self._lock = threading.Lock()
         self._node_ids: dict[str, int] = {}
         bundle, _ = build_fab_from_files({"pyproject.toml": _BUNDLE})
         start = control_pb2.StartRunRequest(
@@ -51,11 +52,12 @@ class Link:
             auth_secret=derive_auth_secret(secret), method="/flwr.proto.Runtime/AcquireTask", request=claim
         )
         task = transport.call(http, "/v1/runtime/acquire-task", claim, runtime_pb2.AcquireTaskResponse, signed)
-        self.task_id, self._token = task.task.task_id, task.token
+        self.task_id = task.task.task_id
+        self._token = task.token
         self.runtime("pull-task-input", runtime_pb2.PullTaskInputRequest(), runtime_pb2.PullTaskInputResponse)
 
     def beat(self) -> None:
-        """Needed at least once a minute."""
+        """Keep the run alive, which needs this at least once a minute."""
         request = runtime_pb2.SendTaskHeartbeatRequest()
         self.runtime("send-task-heartbeat", request, runtime_pb2.SendTaskHeartbeatResponse)
 
@@ -81,10 +83,12 @@ class Link:
             self.fleet("deactivate-node", request, fleet_pb2.DeactivateNodeResponse, proof)
 
     def node_with(self, key: str) -> int | None:
+        """The id of the node that has this public key, if any."""
         with self._lock:
             return self._node_ids.get(key)
 
     def admitted(self) -> set[int]:
+        """The ids of all registered nodes."""
         with self._lock:
             return set(self._node_ids.values())
 
@@ -102,6 +106,7 @@ class Link:
         return self._http.post(path, content=body, headers=transport.PROTOBUF_HEADERS | proof)
 
     def runtime(self, name: str, request: Any, kind: type[Proto]) -> Proto:
+        """Call the Runtime API as the run's ServerApp."""
         return transport.call(self._http, f"/v1/runtime/{name}", request, kind, {TASK_TOKEN_HEADER: self._token})
 
     def _register(self, key: str) -> int:

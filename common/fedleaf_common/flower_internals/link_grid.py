@@ -36,14 +36,19 @@ class _PendingRequest:
 
 
 class LinkGrid(OwnGrid):
+    """The Grid of a deployment, which repeats a lost request and waits for a slow node."""
+
     def __init__(self, link: Link, depot: Depot) -> None:
         super().__init__(link.run_id, link.task_id)
-        self._link, self._depot = link, depot
+        self._link = link
+        self._depot = depot
 
     def get_node_ids(self) -> list[int]:
+        """The nodes that are online."""
         return list(self._link.online())
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Hand requests to the link, and return their ids."""
         parcels = [transport.wrap(message) for message in messages]
         request = runtime_pb2.PushAppMessagesRequest(
             messages_list=[parcel.header for parcel in parcels],
@@ -101,7 +106,7 @@ class LinkGrid(OwnGrid):
             pending.tries += 1
 
     def _collect(self, pending_requests: dict[int, _PendingRequest]) -> Iterator[Message]:
-        """End the errands that are answered. One whose reply the link has lost is left to be sent again."""
+        """End the requests that are answered. One whose reply the link has lost is left to be sent again."""
         owners = {pending.copy_id: node_id for node_id, pending in pending_requests.items()}
         for copy_id in self._depot.answered(owners):
             node_id = owners[copy_id]
@@ -113,7 +118,9 @@ class LinkGrid(OwnGrid):
 
     def _hopeless(self, pending_requests: dict[int, _PendingRequest], started: float, timeout: float) -> list[int]:
         """The nodes that are revoked, late or gone. One that has begun on its request may stay away for longer."""
-        online, admitted, now = self._link.online(), self._link.admitted(), time.monotonic()
+        online = self._link.online()
+        admitted = self._link.admitted()
+        now = time.monotonic()
         hopeless = []
         for node_id, pending in pending_requests.items():
             box = self._depot.box(node_id)

@@ -85,11 +85,14 @@ class _Meter(ExitStack):
 
     def __init__(self, progress: Progress, verb: str) -> None:
         super().__init__()
-        self._progress, self._verb = progress, verb
-        self._started, self._done = time.monotonic(), 0
+        self._progress = progress
+        self._verb = verb
+        self._started = time.monotonic()
+        self._done = 0
         self._advance: Advance | None = None
 
     def show(self, done: int, size: int) -> None:
+        """Show that `done` of `size` bytes have crossed."""
         if self._advance:
             self._advance(done - self._done)
         elif done < size and time.monotonic() - self._started > _SHOW_AFTER_S:
@@ -102,7 +105,8 @@ class Node:
 
     def __init__(self, http: httpx.Client, public_key: str, retries: Retries, progress: Progress) -> None:
         """Go online. A request that this node has not answered is then handed to it again."""
-        self._http, self._progress = http, progress
+        self._http = http
+        self._progress = progress
         self._down = _PieceSize(retries)
         self._up = _PieceSize(retries)
         request = fleet_pb2.ActivateNodeRequest(public_key=public_key.encode(), heartbeat_interval=HEARTBEAT_S)
@@ -133,7 +137,8 @@ class Node:
 
     def send(self, request: Message, reply: Message) -> bool:
         """Send a reply. Returns whether the server took it, which it does not once it has stopped waiting."""
-        reply.metadata.created_at, reply.metadata.ttl = request.metadata.created_at, request.metadata.ttl
+        reply.metadata.created_at = request.metadata.created_at
+        reply.metadata.ttl = request.metadata.ttl
         parcel = transport.wrap(reply)
         announcement = fleet_pb2.PushMessagesRequest(
             node=self._node, messages_list=[parcel.header], message_object_trees=[parcel.tree]

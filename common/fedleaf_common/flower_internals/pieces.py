@@ -13,7 +13,8 @@ from pydantic import BaseModel, Field
 
 Proto = TypeVar("Proto")
 
-REQUEST_PATH, REPLY_PATH = "/fedleaf/request", "/fedleaf/reply"
+REQUEST_PATH = "/fedleaf/request"
+REPLY_PATH = "/fedleaf/reply"
 PLACE_HEADER = "fedleaf-place"
 MAX_PIECE_BYTES = 2**21
 MAX_BUNDLE_BYTES = 2**30
@@ -32,7 +33,7 @@ class Place(BaseModel):
 
 
 class Download(BaseModel):
-    """A node's wish for the next piece of this request, or for the first of any other."""
+    """A node's call for the next piece of this request, or for the first of any other."""
 
     node_id: int
     message_id: str
@@ -58,16 +59,18 @@ class Bundle(NamedTuple):
     objects: dict[str, bytes]
 
     def announced(self, kind: type[Proto]) -> Proto:
+        """The announcement as a protobuf message of this kind."""
         return _parse(kind, self.announcement)
 
 
 def frame(parts: Iterable[bytes]) -> bytes:
-    """A bundle is the announcement, then the objects. Parts that are framed one by one may be joined afterwards."""
+    """A bundle's bytes: the announcement, then the objects. Parts framed one by one may be joined afterwards."""
     framed: bytes = recorddict_pb2.BytesList(vals=parts).SerializeToString()
     return framed
 
 
 def unframe(content: bytes) -> Bundle:
+    """The bundle in these bytes. Raises BundleError if they form none."""
     announcement, *objects = _parse(recorddict_pb2.BytesList, content).vals or [b""]
     return Bundle(announcement, {get_object_id(item): item for item in objects})
 

@@ -32,6 +32,8 @@ PROTOBUF_HEADERS = {"content-type": PROTOBUF_MEDIA_TYPE, "accept": PROTOBUF_MEDI
 
 
 class Proof(NamedTuple):
+    """The key that signed a request, and whether it did so recently enough."""
+
     key: str
     timely: bool
 
@@ -45,6 +47,7 @@ class Parcel(NamedTuple):
 
 
 def call(http: httpx.Client, path: str, request: Any, kind: type[Proto], headers: Mapping[str, str] = {}) -> Proto:
+    """Post one protobuf request, and return the response of this `kind`."""
     body = request.SerializeToString(deterministic=True)
     response = http.post(path, content=body, headers={**PROTOBUF_HEADERS, **headers}).raise_for_status()
     parsed: Proto = kind.FromString(response.content)  # type: ignore[attr-defined]
@@ -52,6 +55,7 @@ def call(http: httpx.Client, path: str, request: Any, kind: type[Proto], headers
 
 
 def prove(key: identity.PrivateKey, now: float) -> dict[str, str]:
+    """The headers that show that a request comes from the holder of `key`."""
     stamp = datetime.fromtimestamp(now, UTC).isoformat()
     parts = identity.public_pem(key).encode(), identity.sign(key, stamp.encode())
     return dict(zip(PROOF_HEADERS, (*(base64.b64encode(part).decode() for part in parts), stamp), strict=True))
@@ -61,7 +65,8 @@ def proof_in(headers: Mapping[str, str]) -> Proof | None:
     """The key that signed a request, if one did."""
     try:
         key, signature, stamp = (headers[name] for name in PROOF_HEADERS)
-        pem, age = base64.b64decode(key).decode(), (datetime.now(UTC) - datetime.fromisoformat(stamp)).total_seconds()
+        pem = base64.b64decode(key).decode()
+        age = (datetime.now(UTC) - datetime.fromisoformat(stamp)).total_seconds()
         signed = identity.verifies(pem, stamp.encode(), base64.b64decode(signature))
     except (KeyError, ValueError, TypeError):
         return None
@@ -69,6 +74,7 @@ def proof_in(headers: Mapping[str, str]) -> Proof | None:
 
 
 def wrap(message: Message) -> Parcel:
+    """A message as the objects that Flower sends. This also gives it its id."""
     with inflatable_object.no_object_id_recompute():
         set_message_id(message, message.object_id)
         header = message_to_proto(remove_content_from_message(message))
@@ -78,11 +84,12 @@ def wrap(message: Message) -> Parcel:
 
 
 def object_ids(tree: message_pb2.ObjectTree) -> list[str]:
+    """The ids of a message's objects, each once."""
     return list(dict.fromkeys(node.object_id for node in inflatable_object.iterate_object_tree(tree)))
 
 
 def unwrap(message_id: str, contents: dict[str, bytes]) -> Message | None:
-    """None if the objects form no message."""
+    """The message that these objects form, if they form one."""
     try:
         message = inflate_object_from_contents(message_id, contents)
     except Exception:  # Flower's parsers raise whatever the bytes lead them to.

@@ -128,16 +128,19 @@ class _Pond:
 
     def life(self, territory: Integers) -> _Life:
         """The territory's worst strider mates, then feeds, then is reborn, stopping once it has improved."""
-        male, females = territory[-1], territory[:-1]
+        male = territory[-1]
+        females = territory[:-1]
         odds = np.arange(len(females), 0, -1)
         female = self._rng.choice(females, p=odds / odds.sum())
         point, cost = yield from self._visit(self._mate(self.points[male], self.points[female]))
         if cost >= self.costs[male]:
             point, cost = yield from self._visit(point + 2 * self._random() * (self._best - point))
         if cost >= self.costs[male]:
-            low, high = self.points[territory].min(0), self.points[territory].max(0)
+            low = self.points[territory].min(0)
+            high = self.points[territory].max(0)
             point, cost = yield from self._visit(low + 2 * self._random() * (high - low))
-        self.points[male], self.costs[male] = point, cost
+        self.points[male] = point
+        self.costs[male] = cost
 
     def _mate(self, male: Floats, female: Floats) -> Floats:
         if not self._improved:
@@ -154,7 +157,8 @@ class _Pond:
         point = point.clip(0, 1)
         cost = yield point
         if cost < self._best_cost:
-            self._best, self._best_cost = point, cost
+            self._best = point
+            self._best_cost = cost
         return point, cost
 
     def _random(self) -> Floats:

@@ -3,18 +3,19 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedleaf_common.arrays import Flags, Floats, Integers
+from fedleaf_common.arrays import Floats, Integers
 
 
-def confusion_matrix(truth: Integers, predicted: Integers, classes: int) -> Integers:
-    """Rows are true classes, columns predicted ones."""
-    return np.bincount(truth * classes + predicted, minlength=classes * classes).reshape(classes, classes)
+def confusion_matrix(labels: Integers, predicted: Integers, classes: int) -> Integers:
+    """Counts of photos: rows are true classes, and columns predicted ones."""
+    return np.bincount(labels * classes + predicted, minlength=classes * classes).reshape(classes, classes)
 
 
 def one_vs_rest(confusion: Integers) -> Integers:
     """TP, FP, FN and TN for each class, shaped (classes, 4). Summing the rows gives the pooled counts."""
     tp = np.diag(confusion)
-    fp, fn = confusion.sum(0) - tp, confusion.sum(1) - tp
+    fp = confusion.sum(0) - tp
+    fn = confusion.sum(1) - tp
     return np.stack([tp, fp, fn, confusion.sum() - tp - fp - fn], axis=1)
 
 
@@ -46,12 +47,7 @@ def etlnet_cost(pooled: ArrayLike) -> Floats:
     return np.asarray(1 / np.maximum(figures["accuracy"] + figures["npv"] + figures["mcc"], 1e-6) + figures["fnr"])
 
 
-def overlap(marked: Flags, truth: Flags) -> tuple[float, float]:
-    """IoU and Dice. Two empty masks agree fully."""
-    both, either = int((marked & truth).sum()), int((marked | truth).sum())
-    return (both / either, 2 * both / (both + either)) if either else (1.0, 1.0)
-
-
 def ratio(numerator: ArrayLike, denominator: ArrayLike) -> Floats:
+    """The quotient, element by element, and 0 where the denominator is."""
     top, bottom = np.broadcast_arrays(np.asarray(numerator, float), np.asarray(denominator, float))
     return np.asarray(np.divide(top, bottom, out=np.zeros(top.shape), where=bottom != 0))

@@ -1,4 +1,4 @@
-"""Whether several methods differ over the same folds or seeds: Friedman's test, and Nemenyi's for each pair."""
+"""Whether several models differ over the same folds or seeds: Friedman's test, and Nemenyi's for each pair."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from fedleaf_common.storage.files import Record
 
 
 class Pair(Record):
-    """`p` is two-sided and for this pair alone. `nemenyi_p` allows for all the pairs, by the studentised range."""
+    """Two of those ranked, compared. `p` is two-sided, for this pair alone. `nemenyi_p` allows for all the pairs."""
 
     first: str
     second: str
@@ -20,7 +20,7 @@ class Pair(Record):
 
 
 class Ranking(Record):
-    """Rank 1 is the best, and ties share their mean rank. `chi2` and `p` are corrected for ties."""
+    """Friedman's test. Rank 1 is the best, and ties share their mean rank. `chi2` and `p` are corrected for ties."""
 
     mean_ranks: dict[str, float]
     chi2: float
@@ -29,10 +29,11 @@ class Ranking(Record):
 
 
 def rank(names: list[str], scores: Floats) -> Ranking:
-    """`scores` is shaped (folds, methods), and higher is better. SciPy's own test refuses two methods."""
+    """Rank `scores`, shaped (folds, names), where higher is better. SciPy's own test refuses only two names."""
     from scipy import stats  # Diagnosis imports this module for its records alone.
 
-    (rows, k), ranks = scores.shape, stats.rankdata(-scores, axis=1)
+    rows, k = scores.shape
+    ranks = stats.rankdata(-scores, axis=1)
     means = ranks.mean(0)
     spread = float(((ranks - (k + 1) / 2) ** 2).sum())
     chi2 = (k - 1) * rows**2 * float(((means - (k + 1) / 2) ** 2).sum()) / spread if spread else 0.0

@@ -18,7 +18,7 @@ def clearly_better(wins: int, losses: int, *, tries: int = 1) -> bool:
 
 
 def disagreements(first: Flags, second: Flags) -> tuple[int, int]:
-    """From which photos each model gets right: how many only the first does, and how many only the second."""
+    """How many photos only the first model gets right, and how many only the second."""
     return int((first & ~second).sum()), int((second & ~first).sum())
 
 
@@ -37,6 +37,7 @@ def difference_interval(first: Flags, second: Flags) -> tuple[float, float]:
     """
     wins, losses = disagreements(first, second)
     photos = len(first) + 2
-    won, lost = (wins + 1) / photos, (losses + 1) / photos
+    won = (wins + 1) / photos
+    lost = (losses + 1) / photos
     margin = 1.96 * float(np.sqrt((won + lost - (won - lost) ** 2) / photos))
     return max(won - lost - margin, -1.0), min(won - lost + margin, 1.0)

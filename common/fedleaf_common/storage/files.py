@@ -38,6 +38,7 @@ class Record(BaseModel):
 
     @property
     def digest(self) -> str:
+        """The SHA-256 of the record's JSON. A new field changes it."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
 
@@ -140,10 +141,12 @@ def to_json(record: Stored) -> str:
 
 
 def save(path: Path, record: Stored, *, secret: bool = False) -> None:
+    """Store a record as JSON. Only its owner can read a `secret`."""
     write_atomically(path, to_json(record).encode(), secret=secret)
 
 
 def load(kind: type[S], path: Path) -> S:
+    """Read a stored record of this or an earlier format."""
     return parse(kind, read(path), path)
 
 
@@ -153,7 +156,8 @@ def save_with_arrays(path: Path, record: Stored, arrays: Mapping[str, NDArray[An
     One more array holds the checksums: of the record with the arrays' names, then of each array in order of name.
     A second metadata key would do, but safetensors writes those in no fixed order.
     """
-    text, names = record.model_dump_json(), sorted(arrays)
+    text = record.model_dump_json()
+    names = sorted(arrays)
     packed = {name: np.asarray(arrays[name], order="C") for name in names}
     checksums = np.array([_checksum_of_json([text, names]), *map(_checksum_of_array, packed.values())], np.int64)
     write_atomically(path, safetensors.numpy.save(packed | {_CHECKSUM: checksums}, {_RECORD: text}))
@@ -164,7 +168,8 @@ def load_with_arrays(kind: type[S], path: Path, only: Iterable[str] = ()) -> tup
     try:
         # Python opens it first, since the errors of safetensors do not tell a held file from a missing one.
         with _patiently(lambda: path.open("rb")), safetensors.safe_open(path, "numpy") as file:
-            text, stored = file.metadata()[_RECORD], set(file.keys())
+            text = file.metadata()[_RECORD]
+            stored = set(file.keys())
             names = sorted(stored - {_CHECKSUM})
             arrays = {name: file.get_tensor(name) for name in only or names}
             if _CHECKSUM in stored and not _matches(file.get_tensor(_CHECKSUM).tolist(), text, names, arrays):
@@ -175,7 +180,7 @@ def load_with_arrays(kind: type[S], path: Path, only: Iterable[str] = ()) -> tup
 
 
 def spare_bytes(folder: Path) -> int:
-    """What a cache may still take of a disk, which must keep room for checkpoints and models. Below zero, it owes."""
+    """What a cache may still take of a disk, which keeps room for checkpoints and models. Negative if it is short."""
     return shutil.disk_usage(folder).free - _RESERVE_BYTES
 
 

@@ -25,6 +25,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class Row(NamedTuple):
+    """A row's cells, and the line of the file on which it starts."""
+
     line: int
     cells: list[str]
 
@@ -42,6 +44,7 @@ class NoTableError(FedleafError):
 
 
 def read(path: Path) -> list[Sheet]:
+    """The sheets of a workbook, or the one of a CSV file."""
     if path.stat().st_size > MAX_BYTES:
         raise FedleafError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB. Keep only the columns that matter.")
     if path.suffix.casefold().startswith(".xls"):
@@ -66,9 +69,11 @@ def legible(name: str, path: Path, line: int) -> str:
 
 
 def csv_text(rows: Iterable[Sequence[str]]) -> str:
+    """The rows as CSV, in which no cell is a formula."""
     lines = []
     for row in rows:  # Row by row: the writer quotes a carriage return only if its own lines end in one.
-        csv.writer(line := io.StringIO()).writerow(map(guarded, row))
+        line = io.StringIO()
+        csv.writer(line).writerow(map(guarded, row))
         lines.append(line.getvalue().removesuffix("\r\n") + "\n")
     return "".join(lines)
 

@@ -31,12 +31,13 @@ _FIXED = ("recipe", "common", "masking", "local_heads", "epsilon", "method", "sh
 
 
 def bench(photos: Sequence[Path], settings: Settings, progress: Progress) -> Bench:
-    """The peer runs in full at each rate, and keeps the one that does best on validation photos."""
+    """Measure both sides. The peer runs in full at each rate, and keeps the best on validation photos."""
     task = _task(photos, settings, progress)
     if not ray_cluster.has_ray():
         progress.note('Ray is not installed, so the peer runs in one process. `pip install ".[ray]"` gives it Ray.')
     with TemporaryDirectory() as scratch:
-        files.save(task_file := Path(scratch, "task.json"), task)
+        task_file = Path(scratch, "task.json")
+        files.save(task_file, task)
         progress.note(f"fedleaf: {settings.rounds} rounds")
         own = files.load(Ours, _side("ours", task_file, Path(scratch, "ours")) / ours.RESULT_FILE)
         shutil.rmtree(Path(scratch, "ours"))
@@ -48,17 +49,19 @@ def bench(photos: Sequence[Path], settings: Settings, progress: Progress) -> Ben
                 raise FedleafError("A lab of the peer failed, as shown above. It reads only what Pillow reads.")
             validation[rate] = max(peer.accuracies(task, folder, "validation"))
         rate = max(validation, key=validation.__getitem__)
-        seconds = files.load(Curve, (folder := Path(scratch, str(rate))) / peer.CURVE_FILE).seconds
+        folder = Path(scratch, str(rate))
+        seconds = files.load(Curve, folder / peer.CURVE_FILE).seconds
         theirs = Curve(seconds=seconds, accuracy=peer.accuracies(task, folder, "test"))
     return compared(own, theirs, task, rate, validation)
 
 
 def compared(own: Ours, theirs: Curve, task: Task, rate: float, validation: dict[float, float]) -> Bench:
-    target, (our_round, their_round) = max(theirs.accuracy), (median(np.diff(c.seconds)) for c in (own, theirs))
-    our_time, their_time = (
-        next((seconds for seconds, accuracy in zip(c.seconds, c.accuracy, strict=True) if accuracy >= target), None)
-        for c in (own, theirs)
-    )
+    """The speedups and shares that follow from the two sides' measurements."""
+    target = max(theirs.accuracy)
+    our_round = median(np.diff(own.seconds))
+    their_round = median(np.diff(theirs.seconds))
+    our_time = _seconds_to(target, own)
+    their_time = _seconds_to(target, theirs)
     assert their_time
     return Bench(
         round_speedup=their_round / our_round,
@@ -78,6 +81,11 @@ def compared(own: Ours, theirs: Curve, task: Task, rate: float, validation: dict
         ours=own,
         peer=theirs,
     )
+
+
+def _seconds_to(target: float, curve: Curve) -> float | None:
+    rounds = zip(curve.seconds, curve.accuracy, strict=True)
+    return next((seconds for seconds, accuracy in rounds if accuracy >= target), None)
 
 
 def _task(photos: Sequence[Path], settings: Settings, progress: Progress) -> Task:
@@ -109,7 +117,7 @@ def _listed(lab: Dataset, training: Training, rounds: int) -> LabPhotos:
 
 
 def _side(module: str, task: Path, folder: Path, *arguments: object) -> Path:
-    """In a fresh process with empty caches, whose clock starts before Python does."""
+    """Run one side in a fresh process with empty caches, whose clock starts before Python does."""
     folder.mkdir()
     command = [sys.executable, "-m", __package__, module, task, folder, time.time(), *arguments]
     environment = os.environ | {"FEDLEAF_CACHE": str(folder / "survey")}

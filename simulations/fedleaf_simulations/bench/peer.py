@@ -31,10 +31,13 @@ _MAX_WORKERS = 4
 
 
 class _Photos(Dataset[tuple[Tensor, int]]):
+    """Labelled photos as normalised tensors, decoded anew at each use."""
+
     def __init__(self, photos: Labelled, framing: Sequence[Any]) -> None:
         scaling = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
         normalise = v2.Normalize(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
-        self._photos, self._transform = photos, v2.Compose([*framing, *scaling, normalise])
+        self._photos = photos
+        self._transform = v2.Compose([*framing, *scaling, normalise])
 
     def __len__(self) -> int:
         return len(self._photos)
@@ -45,18 +48,20 @@ class _Photos(Dataset[tuple[Tensor, int]]):
 
 
 def accuracies(task: Task, folder: Path, side: str) -> list[float]:
-    """After each round, the mean over labs. It is worked out afterwards, so it costs the peer no time."""
-    network, sets = _network(task).eval(), [getattr(lab, side) for lab in task.labs]
+    """The mean accuracy over labs after each round. It is worked out afterwards, so it costs the peer no time."""
+    network = _network(task).eval()
+    sets = [getattr(lab, side) for lab in task.labs]
     rows = {path: row for row, path in enumerate(dict.fromkeys(path for photos in sets for path, _ in photos))}
     loader = DataLoader(_Photos([(path, 0) for path in rows], [v2.Resize((task.size, task.size))]), 16)
-    network, curve = network.to(_device(task), memory_format=torch.channels_last), []
-    for number in range(1, task.settings.rounds + 1):
-        network.load_state_dict(load_file(folder / f"{number}.safetensors"))
+    network = network.to(_device(task), memory_format=torch.channels_last)
+    curve = []
+    for round_number in range(1, task.settings.rounds + 1):
+        network.load_state_dict(load_file(folder / f"{round_number}.safetensors"))
         with torch.no_grad():
             embeddings = torch.cat([network(pictures.to(_device(task))).cpu() for pictures, _ in loader])
         scores = []
         for lab, photos in ((lab, photos) for lab, photos in enumerate(sets) if photos):
-            head = load_file(folder / f"{number}-{lab}.safetensors")
+            head = load_file(folder / f"{round_number}-{lab}.safetensors")
             answers = nn.functional.linear(embeddings[[rows[path] for path, _ in photos]], **head).argmax(1)
             scores.append(fmean(answer == label for answer, (_, label) in zip(answers.tolist(), photos, strict=True)))
         curve.append(fmean(scores))
@@ -64,9 +69,12 @@ def accuracies(task: Task, folder: Path, side: str) -> list[float]:
 
 
 def _train(task: Task, folder: Path, rate: float, message: Message, context: Context) -> Message:
-    lab, number = int(context.node_config[PARTITION]), int(str(message.content["config"]["server-round"]))
-    torch.manual_seed(task.settings.seed + 1000 * lab + number)
-    photos, network, device = task.labs[lab], _network(task, pretrained=False), _device(task)
+    lab = int(context.node_config[PARTITION])
+    round_number = int(str(message.content["config"]["server-round"]))
+    torch.manual_seed(task.settings.seed + 1000 * lab + round_number)
+    photos = task.labs[lab]
+    network = _network(task, pretrained=False)
+    device = _device(task)
     network.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
     head = nn.Linear(network.head_hidden_size, photos.classes)
     if "head" in context.state:
@@ -82,19 +90,21 @@ def _train(task: Task, folder: Path, rate: float, message: Message, context: Con
         loss.backward()  # type: ignore[no-untyped-call]
         optimiser.step()
     context.state["head"] = ArrayRecord(head.cpu().state_dict())
-    save_file(head.state_dict(), folder / f"{number}-{lab}.safetensors")
+    save_file(head.state_dict(), folder / f"{round_number}-{lab}.safetensors")
     metrics = MetricRecord({"num-examples": len(photos.train)})
     return Message(RecordDict({"arrays": ArrayRecord(network.state_dict()), "metrics": metrics}), reply_to=message)
 
 
 def _server(task: Task, folder: Path, started: float) -> Callable[[Grid, Context], None]:
     def main(grid: Grid, context: Context) -> None:
-        seconds, labs, paused = list[float](), len(task.labs), 0.0
+        seconds = []
+        labs = len(task.labs)
+        paused = 0.0
 
-        def keep(number: int, arrays: ArrayRecord) -> None:
+        def keep(round_number: int, arrays: ArrayRecord) -> None:
             nonlocal paused
             now = time.time()
-            save_file(arrays.to_torch_state_dict(), folder / f"{number}.safetensors")
+            save_file(arrays.to_torch_state_dict(), folder / f"{round_number}.safetensors")
             seconds.append(now - started - paused)
             paused += time.time() - now
 
@@ -115,8 +125,9 @@ def _device(task: Task) -> str:
 
 
 def run(task: Task, folder: Path, started: float, rate: float) -> None:
-    """Ray's workers divide the machine between them, which is quicker than one lab at a time on all cores."""
-    client, main = ClientApp(), _server(task, folder, started)
+    """Run the peer at one learning rate. Ray's workers divide the machine, which beats one lab at a time."""
+    client = ClientApp()
+    main = _server(task, folder, started)
     client.train()(partial(_train, task, folder, rate))
     if not ray_cluster.has_ray():
         logging.getLogger("flwr").setLevel(logging.ERROR)
@@ -124,5 +135,6 @@ def run(task: Task, folder: Path, started: float, rate: float) -> None:
         main(grid, grid.server_context)
         return
     with ray_cluster.connected(None) as (machine,):
-        cpus, gpus = max(1, int(machine["CPU"]) // _MAX_WORKERS), (_device(task) == "cuda") / _MAX_WORKERS
+        cpus = max(1, int(machine["CPU"]) // _MAX_WORKERS)
+        gpus = 1 / _MAX_WORKERS if _device(task) == "cuda" else 0
         ray_cluster.run_apps(main, client, len(task.labs), cpus=cpus, gpus=gpus)

@@ -9,7 +9,7 @@ Labelled = list[tuple[Path, int]]
 
 
 class LabPhotos(Record):
-    """A round shows `shown` training photos in `steps` batches."""
+    """One lab's photos for the peer. A round shows `shown` training photos in `steps` batches."""
 
     classes: int
     steps: int
@@ -20,7 +20,7 @@ class LabPhotos(Record):
 
 
 class Task(Stored):
-    """Our side reads `photos` by itself, and the peer is handed the `labs` that result."""
+    """What both sides are to do. Ours reads `photos` by itself, and the peer is handed the `labs` that result."""
 
     photos: list[Path]
     settings: Settings
@@ -38,7 +38,11 @@ class Curve(Stored):
 
 
 class Ours(Curve):
-    """A typical round's seconds: in bare passes, outside training and validation, and if masked."""
+    """Our side's curve, with a typical round's seconds: in bare passes, in coordination, and if masked.
+
+    Coordination is the time outside the labs' training and validation calls: messages, quantisation, aggregation and
+    checkpoints. Loading a lab's weights into the shared backbone, and reading its change back, count as training.
+    """
 
     hardware: str
     bare_seconds: float
@@ -49,7 +53,7 @@ class Ours(Curve):
 
 
 class Bench(Stored):
-    """Each speedup is the peer's time over ours. That to its best accuracy is 0 if we never reach it."""
+    """The comparison. Each speedup is the peer's time over ours, and 0 for an accuracy that we never reach."""
 
     round_speedup: float
     time_to_accuracy_speedup: float

@@ -7,13 +7,12 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from flwr.app import Context
@@ -26,10 +25,12 @@ from fedleaf_common.errors import FedleafError
 
 
 def has_ray() -> bool:
+    """Whether Ray is installed."""
     return importlib.util.find_spec("ray") is not None
 
 
 def require_ray() -> None:
+    """Refuse, with the way to install it, if Ray is missing."""
     if not has_ray():
         raise FedleafError('Ray is missing. Run `pip install ".[ray]"` in fedleaf\'s folder, or leave out --ray.')
 
@@ -49,11 +50,17 @@ def connected(address: str | None) -> Iterator[list[dict[str, float]]]:
     with TemporaryDirectory() as home:
         # Without this file in its home, Ray asks the cloud providers' metadata addresses where it is running.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        caches = {"HF_HOME": HF_HOME, "XDG_CACHE_HOME": str(user_cache_path()), "PYTHONPATH": os.pathsep.join(sys.path)}
+        # Ray's processes get that home too, but keep the caches of the real one.
+        local = {
+            "HOME": home,
+            "USERPROFILE": home,
+            "HF_HOME": HF_HOME,
+            "XDG_CACHE_HOME": str(user_cache_path()),
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "FLWR_LOG_LEVEL": "ERROR",
+        }
         try:
-            with patch.dict(
-                os.environ, {} if address else caches | {"HOME": home, "USERPROFILE": home, "FLWR_LOG_LEVEL": "ERROR"}
-            ):
+            with _environment({} if address else local):
                 ray.init(address or "local", include_dashboard=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise FedleafError(f"Ray did not start: {error} Check --ray-address, and Ray's version there.") from error
@@ -65,10 +72,15 @@ def connected(address: str | None) -> Iterator[list[dict[str, float]]]:
 
 
 def run_apps(main: Callable[[Grid, Context], None], client: ClientApp, nodes: int, *, cpus: int, gpus: float) -> None:
-    """Each worker takes `cpus` and `gpus`. Flower itself would leave `main` waiting after Ctrl-C or a crash."""
+    """Run a server's `main` against `nodes` copies of `client`, in workers that each take `cpus` and `gpus`.
+
+    `main` gets a thread of its own, since Flower would leave it waiting after Ctrl-C or a crash.
+    """
     from flwr.simulation import run_simulation
 
-    server, over, outcome = ServerApp(), threading.Event(), Future[None]()
+    server = ServerApp()
+    over = threading.Event()
+    outcome = Future[None]()
 
     def attempt(grid: Grid, context: Context) -> None:
         try:
@@ -98,8 +110,21 @@ def run_apps(main: Callable[[Grid, Context], None], client: ClientApp, nodes: in
 
 
 @contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for a while, and then put the whole environment back."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
 def _deferring_stop(wind_down: Callable[[], None]) -> Iterator[None]:
-    """Interrupted, Flower would shut Ray down under its own threads, which then wait for their workers forever."""
+    """Turn Ctrl-C into `wind_down`. Flower would shut Ray down under its own threads, which then wait forever."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     stopped = False
 
@@ -123,7 +148,7 @@ def _deferring_stop(wind_down: Callable[[], None]) -> Iterator[None]:
 
 
 def _require_reachable(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Refuse an address that does not answer, which Ray itself would try for many minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if address != "auto":
