@@ -86,7 +86,7 @@ def _blends(samples: Sequence[Photo], count: int, seed: int) -> list[Photo]:
     rng = np.random.RandomState(seed % 2**32)  # Another generator would change the samples of a resumed run.
     chosen = rng.randint(len(pairs), size=count)
     shares = rng.uniform(size=count)
-    return [_blend(*pairs[index], share) for index, share in zip(chosen, shares.tolist(), strict=True)]
+    return [_blend(*pairs[index], share) for index, share in zip(map(int, chosen), shares.tolist(), strict=True)]
 
 
 def _blend(first: Photo, second: Photo, share: float) -> Blend:

@@ -1,18 +1,15 @@
 """Our side: the product's own simulation, with a stopwatch on it."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 
-from fedleaf_client.models.backbone import Backbone
 from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common import updates
 from fedleaf_common.arrays import Floats
@@ -35,61 +32,66 @@ def recipe() -> Recipe:
 
 
 def run(task: Task, folder: Path, started: float) -> None:
-    quiet, name = Progress(quiet=True), task.backbone
+    """Run the simulation, and store its times and accuracies in `folder`. `started` is when this process was."""
     settings = task.settings.model_copy(update={"export": False})
-    order = SimulationRequest(task.photos, folder / "run", settings, recipe=recipe(), cache=folder / "cache")
-    stage, seconds, worked, kept = setup.prepare(order, quiet), [], [], []
-    with _stopwatch() as spent:
+    request = SimulationRequest(task.photos, folder / "run", settings, recipe=recipe(), cache=folder / "cache")
+    simulation = setup.prepare(request, Progress(quiet=True))
+    trainers = simulation.trainers
+    stopwatch = _Stopwatch(trainers)
+    seconds = []
+    worked = []
+    offsets_by_round = []
 
-        def on_round(number: int, offsets: Mapping[str, Floats]) -> None:
-            seconds.append(time.time() - started)
-            worked.append(spent["work"] - spent["copying"])
-            kept.append(offsets[name].astype(updates.OFFSET))
+    def after_round(round_number: int, offsets: Mapping[str, Floats]) -> None:
+        seconds.append(time.time() - started)
+        worked.append(stopwatch.seconds)
+        offsets_by_round.append(offsets[task.backbone].astype(updates.OFFSET))
 
-        results = simulate.perform(stage, quiet, on_round)
-    marks, masked = list[float](), settings.model_copy(update={"masking": True, "rounds": _MASKED_ROUNDS})
-    if len(stage.trainers) >= MIN_LABS:
-        again = setup.prepare(replace(order, out=folder / "masked", settings=masked), quiet)
-        simulate.perform(again, quiet, lambda number, offsets: marks.append(time.time()))
+    results = simulate.perform(simulation, Progress(quiet=True), after_round)
+    masked_seconds = _masked_seconds(request, folder / "masked") if len(trainers) >= MIN_LABS else None
     measured = Ours(
         seconds=seconds,
-        accuracy=[_accuracy(stage.trainers, name, offset) for offset in kept],
-        hardware=str(stage.trainers[0].extractor.hardware),
-        bare_seconds=median(sum(_bare(trainer, name) for trainer in stage.trainers) for _ in range(3)),
+        accuracy=[_accuracy(trainers, task.backbone, offset) for offset in offsets_by_round],
+        hardware=str(trainers[0].extractor.hardware),
+        bare_seconds=median(sum(_bare_seconds(trainer, task.backbone) for trainer in trainers) for _ in range(3)),
         coordination_seconds=median(np.diff(seconds) - np.diff(worked)),
-        masked_seconds=median(np.diff(marks)) if marks else None,
+        masked_seconds=masked_seconds,
         upload_bytes=max(lab.upload_bytes_per_round for lab in results.labs.values()),
         download_bytes=max(lab.download_bytes_per_round for lab in results.labs.values()),
     )
     files.save(folder / RESULT_FILE, measured)
 
 
-@contextmanager
-def _stopwatch() -> Iterator[dict[str, float]]:
-    """The time in training and validation, and the part of it that only moves weights about."""
-    spent = dict.fromkeys(("work", "copying"), 0.0)
+class _Stopwatch:
+    """The seconds that some trainers spend in training and validation. It wraps these objects, not their class."""
 
-    def timed(method: Callable[..., Any], kind: str) -> Callable[..., Any]:
-        def call(*arguments: Any, **options: Any) -> Any:
-            spent[kind] -= time.perf_counter()
-            try:
-                return method(*arguments, **options)
-            finally:
-                spent[kind] += time.perf_counter()
+    def __init__(self, trainers: Sequence[LocalTrainer]) -> None:
+        self.seconds = 0.0
+        for trainer in trainers:
+            for name in ("train", "logits"):
+                setattr(trainer, name, partial(self._timed, getattr(trainer, name)))
 
-        return call
-
-    kinds = {"work": (LocalTrainer, ("train", "logits")), "copying": (Backbone, ("load_offset", "change_from"))}
-    with ExitStack() as patches:
-        for kind, (owner, methods) in kinds.items():
-            for method in methods:
-                patches.enter_context(patch.object(owner, method, timed(getattr(owner, method), kind)))
-        yield spent
+    def _timed(self, work: Callable[..., object], /, *arguments: object, **options: object) -> object:
+        started = time.perf_counter()
+        try:
+            return work(*arguments, **options)
+        finally:
+            self.seconds += time.perf_counter() - started
 
 
-def _bare(trainer: LocalTrainer, name: str) -> float:
+def _masked_seconds(request: SimulationRequest, out: Path) -> float:
+    """The seconds of a typical round of the same simulation under masks."""
+    settings = request.settings.model_copy(update={"masking": True, "rounds": _MASKED_ROUNDS})
+    simulation = setup.prepare(replace(request, out=out, settings=settings), Progress(quiet=True))
+    ends: list[float] = []
+    simulate.perform(simulation, Progress(quiet=True), lambda round_number, offsets: ends.append(time.time()))
+    return float(median(np.diff(ends)))
+
+
+def _bare_seconds(trainer: LocalTrainer, name: str) -> float:
     """The seconds that a round's batches take through the tail and back, with their features at hand."""
-    backbone, hardware = trainer.extractor.backbones[name], trainer.extractor.hardware
+    backbone = trainer.extractor.backbones[name]
+    hardware = trainer.extractor.hardware
     batches = [trainer.extractor.features(name, views) for views in trainer.batches(trainer.own_pipeline, 1)]
     started = time.perf_counter()
     for features in batches:
@@ -103,13 +105,17 @@ def _bare(trainer: LocalTrainer, name: str) -> float:
 
 
 def _accuracy(trainers: Sequence[LocalTrainer], name: str, offset: Floats) -> float:
-    """As the peer is scored: afterwards, in float32, and over the classes that any lab trained."""
-    first, tests = trainers[0], {trainer: trainer.dataset.on("test") for trainer in trainers}
-    distinct = {photo.digest: photo for photos in tests.values() for photo in photos}
-    projected = dict(zip(distinct, first.projected(name, offset, list(distinct.values()), exact=True), strict=True))
-    trained, scores = {trainer.dataset.classes[label].key for trainer in trainers for label in trainer.own}, []
-    for trainer, photos in ((trainer, photos) for trainer, photos in tests.items() if photos):
+    """The mean test accuracy, as for the peer: afterwards, in float32, over the classes that any lab trained."""
+    distinct = {photo.digest: photo for trainer in trainers for photo in trainer.dataset.on("test")}
+    rows = trainers[0].projected(name, offset, list(distinct.values()), exact=True)
+    projected = dict(zip(distinct, rows, strict=True))
+    trained = {trainer.dataset.classes[label].key for trainer in trainers for label in trainer.own}
+    accuracies = []
+    for trainer in trainers:
+        photos = trainer.dataset.on("test")
+        if not photos:
+            continue
         known = np.array([leaf_class.key in trained for leaf_class in trainer.dataset.classes])
         logits = np.where(known, np.array([projected[photo.digest] for photo in photos]) @ trainer.anchors.T, -np.inf)
-        scores.append(float((logits.argmax(1) == trainer.truth(photos)).mean()))
-    return fmean(scores)
+        accuracies.append(float((logits.argmax(1) == trainer.truth(photos)).mean()))
+    return fmean(accuracies)
