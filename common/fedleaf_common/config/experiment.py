@@ -13,8 +13,9 @@ _USUAL_SKEW: dict[Partition, float] = {"even": 0, "dirichlet": 0.5, "quantity": 
 
 
 class Experiment(Record):
-    """`skew` is Dirichlet's alpha, or with "lacking" the share of classes that each lab lacks.
+    """The design of a simulated experiment.
 
+    `skew` is Dirichlet's alpha, or with "lacking" the share of classes that each lab lacks.
     `train_per_class` counts a lab's photos on average, validation included. `proximal` is FedProx's mu.
     """
 
@@ -30,7 +31,13 @@ class Experiment(Record):
     method: Baseline = "fedleaf"
     proximal: float = Field(0.1, gt=0, le=1000)
 
-    @field_validator("partition", "method", mode="before")
+    @field_validator("method", mode="before")
+    @classmethod
+    def _under_either_name(cls, value: object) -> str:
+        name = str(value).strip().casefold().replace("_", "-")
+        return {"fedavg-local-heads": "fedavg", "fedprox-local-heads": "fedprox"}.get(name, name)
+
+    @field_validator("partition", mode="before")
     @classmethod
     def _in_lower_case(cls, value: object) -> str:
         return str(value).strip().casefold()
@@ -54,4 +61,5 @@ class Experiment(Record):
 
     @property
     def strength(self) -> float:
+        """The skew that was given, or else the usual one for the partition."""
         return self.skew or _USUAL_SKEW[self.partition]

@@ -1,5 +1,6 @@
 """Settings, parsed once into frozen objects. Each default has its one home here."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,12 +23,35 @@ class Privacy(Record):
 
 
 class Plan(Privacy, Experiment):
-    """The settings that decide a run's result, beside its recipe and photos."""
+    """The settings that decide a run's result, beside its recipe and photos.
+
+    `strategy` names one of Flower's strategies, and `strategy_options` sets its options. Without one, the server
+    lengthens the labs' mean update by a factor of up to `max_server_step`.
+    """
 
     rounds: int = Field(16, ge=1, le=10_000)
     seed: int = Field(0, ge=0)
     alone: bool = True
     max_server_step: float = Field(4.0, ge=1, le=10)
+    strategy: str | None = None
+    strategy_options: dict[str, float] = {}
+
+    @field_validator("strategy", mode="before")
+    @classmethod
+    def _name_in_any_spelling(cls, value: object) -> object:
+        return re.sub(r"[-_\s]", "", value).casefold() if isinstance(value, str) else value
+
+    @field_validator("strategy_options", mode="before")
+    @classmethod
+    def _options_as_typed(cls, value: object) -> object:
+        """Take a table, or the command line's list of KEY=VALUE."""
+        if isinstance(value, list | tuple):
+            if not all("=" in str(option) for option in value):
+                raise ValueError("write each option as KEY=VALUE, such as eta=0.01")
+            value = dict(str(option).split("=", 1) for option in value)
+        if isinstance(value, dict):
+            return {str(key).strip().casefold().replace("-", "_"): number for key, number in value.items()}
+        return value
 
 
 class Machine(Record):
@@ -50,7 +74,7 @@ class Machine(Record):
 
 
 class Settings(Machine, Plan):
-    """What `simulate --config` may hold."""
+    """All the settings of a simulation, which `simulate --config` may hold."""
 
     recipe: str | None = None
     common: str | None = None
@@ -62,21 +86,26 @@ class Settings(Machine, Plan):
 
     @property
     def on_ray(self) -> bool:
+        """Whether the labs run on Flower's Ray runtime."""
         return self.ray or self.ray_address is not None
 
     @property
     def plan(self) -> Plan:
+        """The part of the settings that is stored with a run."""
         return Plan(**self.model_dump(include=set(Plan.model_fields)))
 
 
 def given_settings(kind: type[Machine], file: Path | None, **options: object) -> dict[str, Any]:
-    """The settings in a config file, if any, and over them each option that is not None. Paths start at the file."""
-    values: dict[str, Any] = read_toml(kind, file).model_dump(exclude_unset=True) if file else {}
+    """Return the settings in a config file, and over them each option that is not None. Paths start at the file."""
+    values: dict[str, Any] = {}
     if file:
+        values = read_toml(kind, file).model_dump(exclude_unset=True)
         values |= {key: locate_recipe(values[key], file.parent) for key in ("recipe", "common") if values.get(key)}
-        values |= {"weights": file.parent / values["weights"].expanduser()} if values.get("weights") else {}
+        if values.get("weights"):
+            values["weights"] = file.parent / values["weights"].expanduser()
     return values | {key: value for key, value in options.items() if value is not None}
 
 
 def load_settings(file: Path | None, **options: object) -> Settings:
+    """Return the checked settings of a simulation, from a config file and the options given beside it."""
     return validate(Settings, given_settings(Settings, file, **options), "The options")
