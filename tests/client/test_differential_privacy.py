@@ -171,8 +171,8 @@ def test_copies_of_a_photo_count_as_one(trainer, tmp_path, monkeypatch):
 
 
 def test_a_stage_that_mixes_photos_is_refused(trainer, tmp_path):
-    tail = trainer.extractor.backbones[MOBILENET].tail
-    mixing = tail.register_forward_hook(lambda module, inputs, output: output - output.mean(0))
+    with trainer.extractor.backbones[MOBILENET].using(weights(trainer)[MOBILENET]) as model:
+        mixing = model.tail.register_forward_hook(lambda module, inputs, output: output - output.mean(0))
     with mixing, pytest.raises(FedleafError, match="mixes the photos"):
         started(trainer, tmp_path)
 

@@ -11,9 +11,10 @@ from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble.members import Ensemble
 from fedleaf_client.export import exporter as export
 from fedleaf_client.export.graph import Members, graph_of
+from fedleaf_client.export.heat_cells import with_cells
 from fedleaf_client.export.ood_detector import OodDetector
 from fedleaf_client.export.outputs import OutputModule
-from fedleaf_client.models.pooling import Pool, with_cells
+from fedleaf_client.models.pooling import Pool
 from fedleaf_client.training.state import TrainingState
 from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.config.recipe import load_recipe

@@ -4,13 +4,13 @@ import pytest
 from fedleaf_client.diagnosis.answers import Diagnosis, combine
 from fedleaf_client.export import ood_statistics
 
-CHANCE = np.random.default_rng(0)
-FACTORS = CHANCE.normal(size=(4, 60))
+RNG = np.random.default_rng(0)
+FACTORS = RNG.normal(size=(4, 60))
 
 
 def photos(count, seed):
-    chance = np.random.default_rng(seed)
-    return 3 * chance.normal(size=(count, 4)) @ FACTORS + chance.normal(size=(count, 60))
+    rng = np.random.default_rng(seed)
+    return 3 * rng.normal(size=(count, 4)) @ FACTORS + rng.normal(size=(count, 60))
 
 
 def fit(points):

@@ -41,6 +41,7 @@ def test_a_gpu_short_of_memory_gives_up_its_cache_and_then_its_work(recipe, tmp_
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return trainer.train(start, 1, {})[0][MOBILENET]
 
+    capsys.readouterr()
     assert np.array_equal(extractor.within_memory(train), expected)
     cache_note, cpu_note = capsys.readouterr().err.splitlines()
     assert "on disk only" in cache_note

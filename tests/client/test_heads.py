@@ -14,7 +14,7 @@ from fedleaf_client.models.ecnn import Ecnn
 from fedleaf_client.training import head_fitting, issae
 from fedleaf_client.training.head_fitting import Samples
 from fedleaf_client.training.pipeline import require_private_stages
-from fedleaf_common.config.preprocessing import Preparation
+from fedleaf_common.config.preprocessing import Custom, Gamma, Preparation
 from fedleaf_common.config.recipe import Augmentation, Balance, Head, MemberRecipe, load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -36,11 +36,11 @@ def test_the_papers_networks_are_cut_without_changing_their_output(name, width, 
     with torch.no_grad():
         network(torch.randn(4, 3, 80, 80))
         expected = network.eval().forward_features(pictures).mean((2, 3))
-        trunk, tail = families.cut(network, MemberRecipe(backbone=name).model_copy(update={"tail_stages": tail_stages}))
-        found = tail(trunk(pictures))
+        cut = families.cut(network, MemberRecipe(backbone=name).model_copy(update={"tail_stages": tail_stages}))
+        found = cut.tail(cut.trunk(pictures))
     assert found.shape == (2, width)
     assert (found - expected).norm() < 1e-3 * expected.norm()
-    assert (weights_in(tail) > 0) == bool(tail_stages)
+    assert (weights_in(cut.tail) > 0) == bool(tail_stages)
 
 
 def test_the_heads_have_the_sizes_of_our_readings():
@@ -68,11 +68,11 @@ def test_the_rate_halves_on_a_plateau_and_fitting_stops_early_at_its_best(monkey
     head, network, rates, first = Head(kind="dense", plateau=2, patience=5), torch.nn.Linear(20, 3), [], []
     real = head_fitting.epochs
 
-    def watched(*arguments):
-        for loss, optimiser in real(*arguments):
+    def watched(optimiser, *arguments):
+        for loss in real(optimiser, *arguments):
             rates.append(optimiser.param_groups[0]["lr"])
             first.append(network.weight.detach().clone())
-            yield loss, optimiser
+            yield loss
 
     monkeypatch.setattr(head_fitting, "epochs", watched)
     torch.nn.init.zeros_(network.weight)
@@ -111,3 +111,11 @@ def test_differential_privacy_refuses_stages_that_mix_photos(name, stage):
     require_private_stages(load_recipe("jasmine"), "north")
     with pytest.raises(FedleafError, match=f"mixes photos in .*{stage}"):
         require_private_stages(load_recipe(name), "north")
+
+
+def test_differential_privacy_allows_only_the_stages_that_it_knows():
+    recipe = load_recipe("default")
+    require_private_stages(recipe.model_copy(update={"preprocess": (Custom(name="mine"),)}), "north")
+    newcomer = Gamma.model_construct(stage="match_histograms")
+    with pytest.raises(FedleafError, match="match_histograms"):
+        require_private_stages(recipe.model_copy(update={"preprocess": (newcomer,)}), "north")

@@ -32,9 +32,9 @@ def test_trunk_and_tail_compute_what_the_whole_network_did(name):
         for _ in range(20):
             network(pictures)
         expected = network.eval()(pictures)
-        trunk, tail = families.cut(network, MemberRecipe(backbone=name))
-        torch.testing.assert_close(tail(trunk(pictures)), expected, atol=1e-3, rtol=1e-3)
-    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in (*trunk.modules(), *tail.modules()))
+        cut = families.cut(network, MemberRecipe(backbone=name))
+        torch.testing.assert_close(cut.tail(cut.trunk(pictures)), expected, atol=1e-3, rtol=1e-3)
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in (*cut.trunk.modules(), *cut.tail.modules()))
 
 
 def test_a_transformers_trunk_is_its_early_blocks_with_patches_merged():
@@ -42,7 +42,7 @@ def test_a_transformers_trunk_is_its_early_blocks_with_patches_merged():
     early = copy.deepcopy(network)
     early.blocks, early.norm = early.blocks[:-1], torch.nn.Identity()
     tokens = early.forward_features(pictures)
-    trunk, _ = families.cut(network, MemberRecipe(backbone="vit"))
+    trunk = families.cut(network, MemberRecipe(backbone="vit")).trunk
     torch.testing.assert_close(trunk(pictures), torch.stack([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
 
 
@@ -171,9 +171,9 @@ def test_the_faster_layers_give_pytorchs_own_gradients(name, size, monkeypatch):
     network, pictures = timm.create_model(name, num_classes=0).double().eval(), torch.randn(2, 3, size, size).double()
     gradients = []
     for _ in range(2):
-        trunk, tail = families.cut(copy.deepcopy(network), MemberRecipe(backbone=name, tail_stages=3))
-        tail(trunk(pictures)).square().sum().log().backward()
-        gradients.append({name: weight.grad for name, weight in tail.named_parameters() if weight.requires_grad})
+        cut = families.cut(copy.deepcopy(network), MemberRecipe(backbone=name, tail_stages=3))
+        cut.tail(cut.trunk(pictures)).square().sum().log().backward()
+        gradients.append({name: weight.grad for name, weight in cut.tail.named_parameters() if weight.requires_grad})
         monkeypatch.setattr(fast_layers, "speed_up", lambda tail: None)
         monkeypatch.setattr(pooling, "place_mean", lambda maps: maps.mean((2, 3), keepdim=True))
     assert list(gradients[0]) == list(gradients[1]), "their order is that of the stored offsets"
@@ -197,12 +197,15 @@ def test_a_narrowed_tail_starts_as_the_whole_one_and_merges_to_what_it_learned(b
     members = (MemberRecipe(backbone=backbone, size=64, tail_stages=2, max_weights=most) for most in (None, 300_000))
     wide, narrow = (Backbone(member, None) for member in members)
     assert 270_000 < narrow.pin.length <= 300_000 < wide.pin.length
-    features = wide.features(pixels)
-    torch.testing.assert_close(narrow.tail(features), wide.tail(features), atol=1e-4, rtol=1e-4)
-    narrow.load_offset(np.random.default_rng(0).normal(0, 1e-3, narrow.pin.length).astype(np.float32))
-    learned = narrow.tail(features)
-    assert (learned - wide.tail(features)).abs().max() > 0.01
-    with partial_layers.merged(narrow):
-        torch.testing.assert_close(narrow.tail(features), learned)
+    features = wide.trunk_output(pixels)
+    with wide.using(np.zeros(wide.pin.length, np.float32)) as model:
+        pretrained_embedding = model.embed(features)
+    with narrow.using(np.zeros(narrow.pin.length, np.float32)) as model:
+        torch.testing.assert_close(model.embed(features), pretrained_embedding, atol=1e-4, rtol=1e-4)
+    with narrow.using(np.random.default_rng(0).normal(0, 1e-3, narrow.pin.length).astype(np.float32)) as model:
+        learned = model.embed(features)
+        assert (learned - pretrained_embedding).abs().max() > 0.01
+        with partial_layers.merged(model):
+            torch.testing.assert_close(model.embed(features), learned)
     with pytest.raises(FedleafError, match="Raise its max_weights"):
         Backbone(MemberRecipe(backbone=backbone, size=64, max_weights=1000), None)

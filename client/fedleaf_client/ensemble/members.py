@@ -30,7 +30,7 @@ class Scores:
 
 
 class _Fitted(files.Stored):
-    """Stored with the heads' weights and validation probabilities. `fusion` joins the own recipe's members into one."""
+    """The record stored with the fitted heads. `fusion` joins the own recipe's members into one."""
 
     delivered: str | None
     layers: dict[str, tuple[int, ...]]
@@ -38,11 +38,17 @@ class _Fitted(files.Stored):
 
 
 class Ensemble:
+    """A lab's trained members, federated or alone. The heads that it fits are kept in the file at `path`."""
+
     def __init__(self, trainer: LocalTrainer, state: TrainingState, path: Path) -> None:
-        self.trainer, self.state, self.spec, self._path = trainer, state, trainer.extractor.spec, path
+        self.trainer = trainer
+        self.state = state
+        self.spec = trainer.extractor.spec
+        self._path = path
 
     @property
     def predictable(self) -> list[int]:
+        """The classes that the ensemble can answer."""
         return self.state.log.predictable if self.spec.anchored else self.trainer.own
 
     @property
@@ -53,11 +59,14 @@ class Ensemble:
 
     @property
     def own_fusion(self) -> ScoredFusion | None:
+        """The fusion of the lab's own recipe, where that is one member among the common ones."""
         return self._stored[0].fusion if self.spec.common else None
 
     def fit(self) -> None:
         """Fit the own recipe's heads and choose its fusion, unless that is done for these backbones."""
-        spec, trainer, state = self.spec, self.trainer, self.state
+        spec = self.spec
+        trainer = self.trainer
+        state = self.state
         done = self._path.exists() and self._stored[0].delivered == state.log.delivered
         if done or not (spec.fits_heads or spec.common):
             return
@@ -72,20 +81,23 @@ class Ensemble:
             [c.probabilities(trainer.validation) for c in self.classifiers.values()], np.float32
         )
         own = self._own(state.validation(), arrays[_VALIDATION])
-        names, truth = [member.name for member in spec.own_members], self._truth(own)
+        names = [member.name for member in spec.own_members]
+        scores = Scores(own, self._truth(own))
         record = _Fitted(
             delivered=state.log.delivered,
             layers={name: classifier.layers for name, classifier in self.classifiers.items()},
-            fusion=choose_fusion(names, Scores(own, truth), spec.own.fusion, trainer) if spec.common else None,
+            fusion=choose_fusion(names, scores, spec.own.fusion, trainer) if spec.common else None,
         )
         files.save_with_arrays(self._path, record, arrays)
         self._stored = record, arrays[_VALIDATION]
 
     @cached_property
     def classifiers(self) -> dict[str, FittedHead]:
+        """The fitted heads, by member."""
         if not self.spec.fits_heads:
             return {}
-        (record, arrays), classifiers = files.load_with_arrays(_Fitted, self._path), {}
+        record, arrays = files.load_with_arrays(_Fitted, self._path)
+        classifiers = {}
         for member in self.spec.own_members:
             classifier = FittedHead(self.trainer, member, self.state.offsets, record.layers[member.name])
             classifier.load_state_dict({k: torch.tensor(arrays[f"{member.name}/{k}"]) for k in classifier.state_dict()})
@@ -93,11 +105,12 @@ class Ensemble:
         return classifiers
 
     def validation(self) -> Scores:
-        """From weights that had not trained on these photos. Empty unless every member scored them."""
+        """The validation photos' scores, from weights that had not trained on them. Empty unless all members scored."""
         members = self._members(self.state.validation(), self._stored[1] if self.spec.fits_heads else np.empty(0))
         return Scores(members, self._truth(members))
 
     def test(self) -> Scores:
+        """The test photos' scores."""
         photos = self.trainer.dataset.on("test")
         fitted = np.array([classifier.probabilities(photos, exact=True) for classifier in self.classifiers.values()])
         return Scores(self._members(self.state.test(self.spec.anchored), fitted), self.trainer.truth(photos))
@@ -113,18 +126,22 @@ class Ensemble:
         )
 
     def _members(self, anchored: dict[str, Floats], fitted: Floats) -> Floats:
-        own, trial = self._own(anchored, fitted), self.own_fusion
-        if trial is None:
+        own = self._own(anchored, fitted)
+        if self.own_fusion is None:
             return own
         common = np.array([anchored[name] for name in self.spec.common_backbones])
-        return np.array([*common, with_borrowed(fuse(trial.fusion, own)[: common.shape[1]], common, self.borrowed)])
+        fused = fuse(self.own_fusion.fusion, own)[: common.shape[1]]
+        return np.array([*common, with_borrowed(fused, common, self.borrowed)])
 
     def _truth(self, probabilities: Floats) -> Integers:
         return self.trainer.truth(self.trainer.validation)[: probabilities.shape[1]]
 
 
 def choose_fusion(members: Sequence[str], scores: Scores, recipe: FusionRecipe, trainer: LocalTrainer) -> ScoredFusion:
-    """On the lab's own validation photos. So few cannot prove tuned weights better, so only a named rule is tuned."""
+    """The fusion that suits the lab's own validation photos.
+
+    So few photos cannot prove tuned weights better, so only a named rule is tuned.
+    """
 
     def count(candidates: Sequence[Fusion]) -> Integers:
         return selection.count(candidates, scores.probabilities, scores.truth)

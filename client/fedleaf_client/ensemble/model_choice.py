@@ -24,19 +24,24 @@ class CalibratedEnsemble:
 
     @classmethod
     def calibrated(cls, fusion: Fusion, columns: list[int], validation: Scores, usual: float) -> "CalibratedEnsemble":
+        """A fusion at the temperature that suits the validation photos, and is near the `usual` one."""
         known = np.isin(validation.truth, columns)
-        members, truth = validation.probabilities[:, known][..., columns], validation.truth[known]
+        members = validation.probabilities[:, known][..., columns]
+        truth = validation.truth[known]
         return cls(
             fusion, columns, calibration.fit_temperature(fusion, members, np.searchsorted(columns, truth), usual)
         )
 
     def probabilities(self, scores: Scores) -> Floats:
-        members, result = scores.probabilities[..., self.columns], np.zeros(scores.probabilities.shape[1:])
+        """Calibrated probabilities, shaped (photos, all of the lab's classes)."""
+        members = scores.probabilities[..., self.columns]
+        result = np.zeros(scores.probabilities.shape[1:])
         result[:, self.columns] = calibration.calibrated(self.fusion, members, self.temperature)
         return result
 
 
 def right(fusion: Fusion, scores: Scores) -> Flags:
+    """Which photos a fusion gets right."""
     return np.asarray(fuse(fusion, scores.probabilities).argmax(-1) == scores.truth)
 
 
@@ -55,7 +60,8 @@ def choose(federated: Flags, alone: Flags | None, *, gains_classes: bool) -> Cho
     elif significance.clearly_better(wins, losses):
         reason = "better"
     elif significance.clearly_better(losses, wins):
-        exported, reason = "alone", "better"
+        exported = "alone"
+        reason = "better"
     return Choice(
         exported=exported, reason=reason, validation_photos=len(federated), only_federated=wins, only_alone=losses
     )
@@ -68,7 +74,7 @@ def test_result(
     fusions: Mapping[str, Fusion],
     labels: Sequence[str],
 ) -> TestResult:
-    """The other `fusions` are scored for the report alone: by now every choice has been made."""
+    """The figures on the test photos. The other `fusions` are scored only for the report: every choice is made."""
     truth = federated.truth
     if not len(truth):
         return TestResult()
@@ -76,7 +82,8 @@ def test_result(
     by_rule = {name: float(right(fusion, federated).mean()) for name, fusion in fusions.items()}
     if "alone" not in tests:
         return TestResult(federated=tests["federated"], fusions=by_rule)
-    together, apart = tests["federated"], tests["alone"]
+    together = tests["federated"]
+    apart = tests["alone"]
     difference = Difference(
         accuracy=together.accuracy - apart.accuracy,
         interval=significance.difference_interval(

@@ -1,6 +1,7 @@
 """The fused ensemble as one ONNX file, checked against PyTorch before it is kept."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,11 @@ from fedleaf_client.diagnosis import model_file
 from fedleaf_client.diagnosis.metadata import OUTPUTS, PREPARED_INPUT, Metadata
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble.members import Ensemble
-from fedleaf_client.export import tracing
-from fedleaf_client.export.graph import Branch, Graph, Junction
+from fedleaf_client.export import heat_cells, tracing
+from fedleaf_client.export.graph import Branch, Graph, Junction, Tap
 from fedleaf_client.export.outputs import OutputModule
 from fedleaf_client.imaging.views import PLAIN
-from fedleaf_client.models import partial_layers, pooling
+from fedleaf_client.models import partial_layers
 from fedleaf_client.training.trainer import Offsets
 from fedleaf_common.arrays import Floats, Pixels
 from fedleaf_common.errors import FedleafError
@@ -28,7 +29,7 @@ _CHECK_PHOTOS = 3
 
 
 class Exporter:
-    """Writes labs' models. Labs that export the same backbones one after another share their graphs."""
+    """The writer of labs' models. Labs that export the same backbones one after another share their graphs."""
 
     def __init__(self) -> None:
         self._last: dict[object, onnx.ModelProto] = {}
@@ -57,26 +58,34 @@ class Exporter:
         self, graph: Graph, answer: OutputModule, offsets: Offsets, pixels: Mapping[str, Pixels], device: torch.device
     ) -> tuple[onnx.ModelProto, Floats]:
         """The ONNX graph, and PyTorch's probabilities for each input's `pixels`."""
-        for tap in graph.taps:
-            tap.backbone.load_offset(offsets[tap.name])
-        branches = [Branch(tap) for tap in graph.taps]
-        head = nn.Sequential(Junction(graph.taps, graph.unplaced), answer)
-        modules = nn.ModuleList([*branches, head]).eval().cpu()  # A GPU's float32 differs too much from onnxruntime's.
-        parts, values = [], []
-        graphs: dict[object, onnx.ModelProto] = {}
-        try:
-            with partial_layers.merged(modules), pooling.with_cells(modules), torch.no_grad():
-                for tap, branch in zip(graph.taps, branches, strict=True):
-                    example = [torch.from_numpy(pixels[tap.input])]
-                    values += branch(example)
-                    key = (tap.backbone, tap.tail, example[0].shape[1:], array_digest(offsets[tap.name]))
-                    graphs[key] = self._last.get(key) or tracing.traced_once(
-                        branch, example, ["pixels"], ["embedding", "signature"], tap.backbone.member.digest
-                    )
-                    parts.append((tap.input, graphs[key]))
-                self._last = graphs
-                values = [value.clone() for value in values]  # A view of another input would be traced as that one.
-                between = [f"value{number}" for number in range(len(values))]
+        with ExitStack() as scopes:
+            backbones = {tap.name: tap.backbone for tap in graph.taps}
+            models = {name: scopes.enter_context(backbone.using(offsets[name])) for name, backbone in backbones.items()}
+            branches = [Branch(tap, models[tap.name]) for tap in graph.taps]
+            head = nn.Sequential(Junction(graph.taps, models, graph.unplaced), answer)
+            modules = nn.ModuleList([*branches, head])
+            scopes.callback(modules.to, device)
+            modules.eval().cpu()  # A GPU's float32 differs too much from onnxruntime's.
+            with partial_layers.merged(modules), heat_cells.with_cells(modules), torch.no_grad():
+                parts, values = self._traced_branches(graph.taps, branches, offsets, pixels)
+                between = [f"value{place}" for place in range(len(values))]
                 return tracing.joined(parts, tracing.traced(head, values, between, OUTPUTS)), head(values)[0].numpy()
-        finally:
-            modules.to(device)
+
+    def _traced_branches(
+        self, taps: Sequence[Tap], branches: Sequence[Branch], offsets: Offsets, pixels: Mapping[str, Pixels]
+    ) -> tuple[list[tuple[str, onnx.ModelProto]], list[torch.Tensor]]:
+        """Each branch's graph with the name of its input, and all their outputs for `pixels`."""
+        parts = []
+        values = []
+        graphs: dict[object, onnx.ModelProto] = {}
+        for tap, branch in zip(taps, branches, strict=True):
+            example = [torch.from_numpy(pixels[tap.input])]
+            values += [value.clone() for value in branch(example)]  # A view of another would be traced as that one.
+            key = (tap.backbone, tap.own_tail, example[0].shape[1:], array_digest(offsets[tap.name]))
+            architecture = f"{tap.backbone.member.digest} {tap.backbone.pin.digest}"
+            graphs[key] = self._last.get(key) or tracing.traced_once(
+                branch, example, ["pixels"], ["embedding", "signature"], architecture
+            )
+            parts.append((tap.input, graphs[key]))
+        self._last = graphs
+        return parts, values

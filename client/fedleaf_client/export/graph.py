@@ -1,7 +1,6 @@
 """An ensemble as PyTorch modules to export: the backbones, which labs may share, and the members' heads."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,48 +12,55 @@ from fedleaf_client.ensemble.members import Ensemble
 from fedleaf_client.imaging.views import ViewTransform
 from fedleaf_client.models import pooling
 from fedleaf_client.models.backbone import Backbone
+from fedleaf_client.models.member_model import MemberModel
 from fedleaf_client.training.pipeline import DataPipeline
 from fedleaf_common.classes.names import ANCHOR_WIDTH
 from fedleaf_common.config.ensemble_spec import OWN
 from fedleaf_common.config.preprocessing import LeafCrop
-from fedleaf_common.config.recipe import ECNN
 from fedleaf_common.fusion.rules import Fusion, fuse, with_borrowed
 
 
 class Tap(NamedTuple):
-    """A backbone on one input. It gives its projection, or its embedding, by the lab's own `tail` if there is one."""
+    """A backbone on one input. It gives its projection if `projected`, or else its embedding.
+
+    `own_tail` is the lab's fine-tuned copy, which stands in for the backbone's tail.
+    """
 
     name: str
     backbone: Backbone
     input: str
     projected: bool
-    tail: nn.Module | None = None
+    own_tail: nn.Module | None = None
 
     @property
-    def used_tail(self) -> nn.Module:
-        return self.tail or self.backbone.tail
+    def width(self) -> int:
+        """The length of its output."""
+        return ANCHOR_WIDTH if self.projected else self.backbone.width
 
     @property
     def signs_by_trunk(self) -> bool:
-        """A trunk has not seen the lab's photos, so it treats new ones as it does those. Some backbones have none."""
-        member = self.backbone.member
-        return member.tail_stages > 0 and member.backbone != ECNN and not member.whole
+        """Whether a photo's signature, by which unfamiliar pictures are told, comes from the trunk or the tail.
+
+        A trunk is better: it has not seen the lab's photos, so it treats new ones as it does those.
+        """
+        return self.backbone.has_trunk_maps
 
 
 class Branch(nn.Module):
-    """A tap's embeddings of a photo, in the rows of `pooling.with_cells`, and its signature of the photo."""
+    """A tap's embeddings of a photo, in the rows of `heat_cells.with_cells`, and its signature of the photo."""
 
-    def __init__(self, tap: Tap) -> None:
+    def __init__(self, tap: Tap, model: MemberModel) -> None:
         super().__init__()
-        self.tap = tap
-        self.backbone = tap.backbone
-        self.own_tail = tap.tail
+        self.backbone = model
+        self.own_tail = tap.own_tail
+        self.signs_by_trunk = tap.signs_by_trunk
 
     def forward(self, pixels: list[Tensor]) -> list[Tensor]:
         (photos,) = pixels
-        features = self.backbone.features(photos)
-        embedding = self.tap.used_tail(features).unflatten(0, (photos.shape[0], -1))
-        return [embedding, pooling.moments(features) if self.tap.signs_by_trunk else embedding[:, 0]]
+        features = self.backbone.trunk_output(photos)
+        embed = self.own_tail or self.backbone.embed
+        embedding = embed(features).unflatten(0, (photos.shape[0], -1))
+        return [embedding, pooling.moments(features) if self.signs_by_trunk else embedding[:, 0]]
 
 
 class Junction(nn.Module):
@@ -63,10 +69,12 @@ class Junction(nn.Module):
     Taps on the input `unplaced` see another part of the photo than the rest, and so add nothing to the heat map.
     """
 
-    def __init__(self, taps: Sequence[Tap], unplaced: str | None) -> None:
+    def __init__(self, taps: Sequence[Tap], models: Mapping[str, MemberModel], unplaced: str | None) -> None:
         super().__init__()
         self.is_placed = [tap.input != unplaced for tap in taps]
-        self.projections = nn.ModuleList(tap.backbone.projection if tap.projected else nn.Identity() for tap in taps)
+        self.projections = nn.ModuleList(
+            models[tap.name].projection if tap.projected else nn.Identity() for tap in taps
+        )
 
     def forward(self, branches: list[Tensor]) -> list[Tensor]:
         outputs = []
@@ -82,7 +90,8 @@ class Member(nn.Module):
 
     def __init__(self, span: slice, head: nn.Module, spread: Tensor) -> None:
         super().__init__()
-        self.span, self.head = span, head
+        self.span = span
+        self.head = head
         self.register_buffer("spread", spread)
 
     def forward(self, values: Tensor) -> Tensor:
@@ -95,20 +104,22 @@ class Members(nn.Module):
 
     def __init__(self, members: Sequence[nn.Module], fusion: Fusion) -> None:
         super().__init__()
-        self.members, self.fusion = nn.ModuleList(members), fusion
+        self.members = nn.ModuleList(members)
+        self.fusion = fusion
 
     def forward(self, values: Tensor) -> Tensor:
         return torch.stack([member(values) for member in self.members])
 
 
-class _OwnRecipe(nn.Module):
+class OwnRecipe(nn.Module):
     """The lab's own members as one, with the `borrowed` classes from the `common` ones."""
 
     borrowed: Tensor
 
     def __init__(self, own: Members, common: Sequence[nn.Module], borrowed: Tensor) -> None:
         super().__init__()
-        self.own, self.common = own, nn.ModuleList(common)
+        self.own = own
+        self.common = nn.ModuleList(common)
         self.register_buffer("borrowed", borrowed)
 
     def forward(self, values: Tensor) -> Tensor:
@@ -119,7 +130,10 @@ class _OwnRecipe(nn.Module):
 
 
 class Graph(NamedTuple):
-    """`transforms` make each input's pixels. For `unplaced`, see `Junction`."""
+    """A whole ensemble: its taps, and the members on their outputs.
+
+    `transforms` make each input's pixels. For `unplaced`, see `Junction`.
+    """
 
     taps: list[Tap]
     unplaced: str | None
@@ -128,44 +142,70 @@ class Graph(NamedTuple):
 
 
 def graph_of(ensemble: Ensemble, fusion: Fusion) -> Graph:
-    """A member whose weight is zero is left out."""
-    trainer, spec, columns = ensemble.trainer, ensemble.spec, ensemble.predictable
-    plain = (trainer.common_pipeline or trainer.own_pipeline).transform.preparation.model_copy(update={"stages": ()})
-    taps: list[Tap] = []
-    transforms: dict[str, ViewTransform] = {}
-
-    def tap(names: Sequence[str], pipeline: DataPipeline, *, projected: bool, tail: nn.Module | None = None) -> slice:
-        start, source = _width(taps), INPUT if pipeline.transform.preparation == plain else PREPARED_INPUT
-        transforms[source] = pipeline.transform
-        taps.extend(Tap(name, trainer.extractor.backbones[name], source, projected, tail) for name in names)
-        return slice(start, _width(taps))
-
-    @cache
-    def member(name: str, *, own: bool) -> nn.Module:
-        if name == OWN and ensemble.own_fusion:
-            answer = fused([m.name for m in spec.own_members], ensemble.own_fusion.fusion, own=True)
-            common = [member(backbone, own=False) for backbone in spec.common_backbones if ensemble.borrowed.any()]
-            return _OwnRecipe(answer, common, torch.from_numpy(ensemble.borrowed[columns]))
-        if own and spec.fits_heads:
-            classifier = ensemble.classifiers[name]
-            span = tap(classifier.member.backbones, trainer.own_pipeline, projected=False, tail=classifier.tail)
-            return Member(span, classifier.head, torch.tensor(np.equal.outer(trainer.own, columns)).float())
-        rows = nn.Linear(ANCHOR_WIDTH, len(columns), bias=False)
-        rows.weight.data = torch.from_numpy(ensemble.state.heads.get(name, trainer.anchors)[columns])
-        return Member(tap([name], trainer.pipeline_of(name), projected=True), rows, torch.eye(len(columns)))
-
-    def fused(names: Sequence[str], rule: Fusion, *, own: bool) -> Members:
-        used = [i for i, weight in enumerate(rule.weights) if weight or not any(rule.weights)]
-        lists = {field: values for field, values in rule if isinstance(values, tuple) and values}
-        kept = rule.model_copy(update={field: tuple(values[i] for i in used) for field, values in lists.items()})
-        return Members([member(names[i], own=own) for i in used], kept)
-
-    members = fused(spec.members, fusion, own=spec.common is None)
+    """The graph of an ensemble under a fusion. A member whose weight is zero is left out."""
+    builder = _Builder(ensemble)
+    members = builder.fused(ensemble.spec.members, fusion, own=ensemble.spec.common is None)
+    transforms = builder.transforms
     cropped = len(transforms) > 1 and any(
-        isinstance(s, LeafCrop) for s in transforms[PREPARED_INPUT].preparation.stages
+        isinstance(stage, LeafCrop) for stage in transforms[PREPARED_INPUT].preparation.stages
     )
-    return Graph(taps, PREPARED_INPUT if cropped else None, members.eval(), transforms)
+    return Graph(builder.taps, PREPARED_INPUT if cropped else None, members.eval(), transforms)
 
 
-def _width(taps: Sequence[Tap]) -> int:
-    return sum(ANCHOR_WIDTH if tap.projected else tap.backbone.projection.in_features for tap in taps)
+class _Builder:
+    """A maker of an ensemble's members, which collects the taps and the inputs that they need."""
+
+    def __init__(self, ensemble: Ensemble) -> None:
+        self.taps: list[Tap] = []
+        self.transforms: dict[str, ViewTransform] = {}
+        self._ensemble = ensemble
+        self._trainer = ensemble.trainer
+        self._columns = ensemble.predictable
+        self._anchored_members: dict[tuple[str, bool], Member] = {}
+
+    def fused(self, names: Sequence[str], fusion: Fusion, *, own: bool) -> Members:
+        """The members with a weight in a fusion. `own` says that they are those of the lab's own recipe."""
+        used = [i for i, weight in enumerate(fusion.weights) if weight or not any(fusion.weights)]
+        lists = {field: values for field, values in fusion if isinstance(values, tuple) and values}
+        kept = fusion.model_copy(update={field: tuple(values[i] for i in used) for field, values in lists.items()})
+        return Members([self._member(names[i], own=own) for i in used], kept)
+
+    def _member(self, name: str, *, own: bool) -> nn.Module:
+        if name == OWN and self._ensemble.own_fusion:
+            return self._own_recipe(self._ensemble.own_fusion.fusion)
+        if own and self._ensemble.spec.fits_heads:
+            return self._fitted(name)
+        if (name, own) not in self._anchored_members:
+            self._anchored_members[name, own] = self._anchored(name)
+        return self._anchored_members[name, own]
+
+    def _own_recipe(self, fusion: Fusion) -> OwnRecipe:
+        spec = self._ensemble.spec
+        borrowed = self._ensemble.borrowed
+        own = self.fused([member.name for member in spec.own_members], fusion, own=True)
+        common = [self._member(name, own=False) for name in spec.common_backbones if borrowed.any()]
+        return OwnRecipe(own, common, torch.from_numpy(borrowed[self._columns]))
+
+    def _fitted(self, name: str) -> Member:
+        fitted = self._ensemble.classifiers[name]
+        span = self._tap(fitted.member.backbones, self._trainer.own_pipeline, projected=False, tail=fitted.tail)
+        return Member(span, fitted.head, torch.tensor(np.equal.outer(self._trainer.own, self._columns)).float())
+
+    def _anchored(self, name: str) -> Member:
+        rows = nn.Linear(ANCHOR_WIDTH, len(self._columns), bias=False)
+        rows.weight.data = torch.from_numpy(self._ensemble.state.heads.get(name, self._trainer.anchors)[self._columns])
+        span = self._tap([name], self._trainer.pipeline_of(name), projected=True)
+        return Member(span, rows, torch.eye(len(self._columns)))
+
+    def _tap(
+        self, names: Sequence[str], pipeline: DataPipeline, *, projected: bool, tail: nn.Module | None = None
+    ) -> slice:
+        """Add a tap on each of some backbones. Returns their span in all the taps' outputs, end to end."""
+        trainer = self._trainer
+        first = (trainer.common_pipeline or trainer.own_pipeline).transform.preparation
+        is_plain = pipeline.transform.preparation == first.model_copy(update={"stages": ()})
+        source = INPUT if is_plain else PREPARED_INPUT
+        self.transforms[source] = pipeline.transform
+        start = sum(tap.width for tap in self.taps)
+        self.taps += [Tap(name, trainer.extractor.backbones[name], source, projected, tail) for name in names]
+        return slice(start, sum(tap.width for tap in self.taps))

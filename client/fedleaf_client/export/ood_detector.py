@@ -11,27 +11,31 @@ from fedleaf_client.export import ood_statistics
 from fedleaf_client.export.graph import Graph, Tap
 from fedleaf_client.export.outputs import ALL_STRANGE
 from fedleaf_client.imaging.views import View
-from fedleaf_client.models import pooling
 from fedleaf_common.arrays import Floats, Integers
 
 _MAX_PHOTOS = 800
 
 
 class OodDetector:
-    """Fitted on a lab's training and validation photos. `limits` has a distance for each of the model's classes."""
+    """The detector of unfamiliar pictures, fitted on a lab's training and validation photos.
+
+    `limits` has a distance for each of the model's classes.
+    """
 
     def __init__(self, ensemble: Ensemble, graph: Graph) -> None:
-        self._ensemble, self._graph = ensemble, graph
+        self._ensemble = ensemble
+        self._graph = graph
         trainer = ensemble.trainer
         photos = _even_sample([*trainer.dataset.on("train"), *trainer.validation])
         groups = np.unique([photo.group for photo in photos], return_inverse=True)[1]
         self.known = ood_statistics.fit(self._signatures(photos, exact=False), trainer.truth(photos), groups)
         self.photos = len(photos) if self.known else 0
-        own, unseen = (self.known.limit, self.known.unseen_limit) if self.known else (1, 1)
+        own = self.known.limit if self.known else 1
+        unseen = self.known.unseen_limit if self.known else 1
         self.limits: Floats = np.where(np.isin(ensemble.predictable, trainer.own), own, unseen).astype(np.float32)
 
     def strangeness(self, photos: Sequence[Photo], answers: Integers) -> Floats:
-        """As the exported model gives it. `answers` index the lab's classes."""
+        """Each photo's strangeness, as the exported model gives it. `answers` index the lab's classes."""
         if not (self.known and photos):
             return np.full(len(photos), ALL_STRANGE)
         distances = ood_statistics.distance(self.known.clouds, self._signatures(photos, exact=True))
@@ -44,9 +48,10 @@ class OodDetector:
         extractor = self._ensemble.trainer.extractor
         views = [View(self._graph.transforms[tap.input], photo, exact=exact) for photo in photos]
         if tap.signs_by_trunk:
-            return extractor.mapped(tap.name, views, lambda x: pooling.moments(x.float()), "moments" if exact else "")
-        tap.backbone.load_offset(self._ensemble.state.offsets[tap.name])
-        return extractor.mapped(tap.name, views, lambda features: tap.used_tail(features.float()))
+            return extractor.moments(tap.name, views)
+        with tap.backbone.using(self._ensemble.state.offsets[tap.name]) as model:
+            embed = tap.own_tail or model.embed
+            return extractor.mapped(tap.name, views, lambda features: embed(features.float()))
 
 
 def _even_sample(photos: Sequence[Photo]) -> list[Photo]:

@@ -33,7 +33,10 @@ class LowRankGaussian(NamedTuple):
 
 @dataclass(frozen=True)
 class OodStatistics:
-    """`limit` is the distance that own photos rarely pass, and `unseen_limit` that for a class with no photos here."""
+    """How a lab's photos lie in each backbone's features.
+
+    `limit` is the distance that its own photos rarely pass, and `unseen_limit` that for a class with no photos here.
+    """
 
     clouds: tuple[LowRankGaussian, ...]
     limit: float
@@ -50,15 +53,22 @@ def distance(clouds: Sequence[LowRankGaussian], signatures: Sequence[Any], xp: A
 
 
 def fit(signatures: Sequence[Floats], labels: Integers, groups: Integers) -> OodStatistics | None:
-    """None for too few photos. Each limit comes from photos that were left out: by group, and by whole class."""
+    """The statistics of a lab's photos, or None if they are too few.
+
+    Each limit comes from photos that were left out: by group, and by whole class.
+    """
     count = len(labels)
     if count < MIN_PHOTOS:
         return None
 
     def left_out(parts: Integers, least: int) -> list[float]:
         """Each photo's distance from the other parts, if those have enough photos to tell."""
-        outs = (out for part in np.unique(parts) if (~(out := parts == part)).sum() >= least)
-        return [d for out in outs for d in distance(_clouds(signatures, ~out), [s[out] for s in signatures])]
+        distances: list[float] = []
+        for part in np.unique(parts):
+            out = parts == part
+            if (~out).sum() >= least:
+                distances.extend(distance(_clouds(signatures, ~out), [signature[out] for signature in signatures]))
+        return distances
 
     folds = (groups if len(np.unique(groups)) >= _FOLDS else np.arange(count)) % _FOLDS
     limit = float(np.quantile(left_out(folds, MIN_PHOTOS // 2), _ACCEPTED))
@@ -72,16 +82,19 @@ def _clouds(signatures: Sequence[Floats], rows: Flags) -> tuple[LowRankGaussian,
 
 
 def _cloud(points: Floats) -> LowRankGaussian:
-    """A stray picture is left out, and so is any axis that rests mostly on one photo."""
+    """The Gaussian of some points. A stray one is left out, and so is any axis that rests mostly on one photo."""
     remoteness = (((points - np.median(points, 0)) / _spread(points)) ** 2).mean(1)
     points = points[remoteness <= _STRAY * np.median(remoteness)]
-    mean, spread = points.mean(0), _spread(points)
+    mean = points.mean(0)
+    spread = _spread(points)
     weights, lengths, axes = np.linalg.svd((points - mean) / spread, full_matrices=False)
     leading = np.arange(len(lengths)) < min(_MAX_AXES, len(points) // _PHOTOS_PER_AXIS, points.shape[1] // 2)
-    kept, variances = leading & ((weights**2).max(0) <= _MAX_LEVERAGE), lengths**2 / len(points) + 1e-9
+    kept = leading & ((weights**2).max(0) <= _MAX_LEVERAGE)
+    variances = lengths**2 / len(points) + 1e-9
     rest = variances[~kept].sum() / (points.shape[1] - kept.sum())
     # An axis of zeros changes nothing, and spares the graph an empty matrix.
-    shrink, axes = np.append(1 - np.sqrt(rest / variances[kept]), 0), np.pad(axes[kept], ((0, 1), (0, 0)))
+    shrink = np.append(1 - np.sqrt(rest / variances[kept]), 0)
+    axes = np.pad(axes[kept], ((0, 1), (0, 0)))
     return LowRankGaussian(*(part.astype(np.float32) for part in (mean, spread * np.sqrt(rest), axes, shrink)))
 
 

@@ -23,7 +23,7 @@ def traced(module: nn.Module, example: list[Tensor], inputs: Sequence[str], outp
 def traced_once(
     module: nn.Module, example: list[Tensor], inputs: Sequence[str], outputs: Sequence[str], architecture: str
 ) -> onnx.ModelProto:
-    """As `traced`. Tracing is the slow part, so modules of one `architecture` share it, and differ in their weights."""
+    """The graph that `traced` gives. Tracing is slow, so modules of one `architecture` share it but for the weights."""
     weights = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
     key = ascii((architecture, repr(module), [tensor.shape[1:] for tensor in example], inputs, outputs))
     if key not in _structures:
@@ -90,7 +90,7 @@ def _optimised(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _without_notes(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The exporter's notes hold stack traces, with this machine's paths."""
+    """A graph less the exporter's notes, which hold stack traces with this machine's paths."""
     graph = model.graph
     for part in (graph, *graph.node, *graph.value_info, *graph.input, *graph.output, *graph.initializer):
         part.ClearField("metadata_props")

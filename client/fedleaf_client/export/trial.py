@@ -54,13 +54,14 @@ def _trial_gap(trainer: LocalTrainer) -> float:
     """Export the backbones under a random head. Returns the largest gap in probability between ONNX and PyTorch."""
     extractor = trainer.extractor
     rng = np.random.default_rng(0)
-    members, offsets = [], {}
-    for number, (name, backbone) in enumerate(extractor.backbones.items()):
+    members = []
+    offsets = {}
+    for place, (name, backbone) in enumerate(extractor.backbones.items()):
         offsets[name] = np.zeros(backbone.pin.length, np.float32)
         projection = offsets[name][backbone.pin.parts["projection"]]
         projection += rng.normal(0, 1e-3, len(projection))
         head = nn.Linear(ANCHOR_WIDTH, _CLASSES)
-        members.append(Member(slice(number * ANCHOR_WIDTH, (number + 1) * ANCHOR_WIDTH), head, torch.eye(_CLASSES)))
+        members.append(Member(slice(place * ANCHOR_WIDTH, (place + 1) * ANCHOR_WIDTH), head, torch.eye(_CLASSES)))
     taps = [Tap(name, backbone, INPUT, True) for name, backbone in extractor.backbones.items()]
     graph = Graph(taps, None, Members(members, soft_vote(len(members))), {})
     answer = OutputModule(graph.members, 1.0, None, np.ones(_CLASSES, np.float32))

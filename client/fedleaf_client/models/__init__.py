@@ -1,1 +1,1 @@
-"""The networks: pretrained backbones, cut into a trunk and a tail."""
+"""The networks: backbones cut into a frozen trunk and a trained tail, and the model that joins them to a head."""

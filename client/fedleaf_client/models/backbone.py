@@ -1,83 +1,117 @@
-"""A backbone: a frozen trunk, a trained tail, and a projection into the space of name anchors."""
+"""The one resident copy of a backbone, which the labs of a process borrow in turn."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedleaf_client.models import families, pretrained
+from fedleaf_client.models.member_model import MemberModel
 from fedleaf_client.models.partial_layers import narrow
 from fedleaf_common.arrays import Floats
-from fedleaf_common.classes.names import ANCHOR_WIDTH
 from fedleaf_common.config.recipe import MemberRecipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.protocol.messages import BackboneSpec
 
 
-class Backbone(nn.Module):
-    """One resident copy serves every lab in a process: each loads its own offset before it works."""
+class Backbone:
+    """A member's network at its starting weights. A lab's weights are those plus an offset, in one flat vector.
 
-    mean: Tensor
-    deviation: Tensor
+    The trunk is the same for all labs. The rest is reached only through `using`, so no lab gets another's weights.
+    """
 
     def __init__(self, member: MemberRecipe, folder: Path | None) -> None:
         """`folder` holds the pretrained weights, if they are not to be downloaded."""
-        super().__init__()
-        network: Any
         network, sha256 = pretrained.load(member, folder)
         self.member = member
-        self.register_buffer("mean", 255 * torch.tensor(network.pretrained_cfg["mean"]).view(1, 3, 1, 1))
-        self.register_buffer("deviation", 255 * torch.tensor(network.pretrained_cfg["std"]).view(1, 3, 1, 1))
-        self.trunk, self.tail = families.cut(network, member)
-        try:
-            with torch.no_grad():
-                features = self.trunk(torch.zeros(2, 3, member.size, member.size))
-                width = self.tail(features).shape[1]
-        except RuntimeError as error:
-            raise FedleafError(f"{member.backbone} cannot take {member.size} pixels. Raise its size.") from error
-        self.projection = nn.Linear(width, ANCHOR_WIDTH)
-        fixed = (width + 1) * ANCHOR_WIDTH
-        if member.max_weights and member.tail_stages and not narrow(self.tail, features, member.max_weights - fixed):
-            raise FedleafError(f"The projection of {member.backbone} alone has {fixed} weights. Raise its max_weights.")
-        nn.init.zeros_(self.projection.weight)
-        nn.init.zeros_(self.projection.bias)
-        self.to(memory_format=torch.channels_last).eval()
-        self._shared = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
-        self._pretrained = self._flat()
+        self._model = _model_of(families.cut(network, member), member)
+        self._model.is_usable = False
+        self._trained = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
+        self._starting_weights = self._flat()
+        self._borrowed_at: Tensor | None = None
+        # Only for the bench's stopwatch, to which the weights make no difference.
+        self.tail = self._model.tail
+        self.projection = self._model.projection
+        self.zero_grad = self._model.zero_grad
         self.pin = BackboneSpec(
             pretrained_sha256=sha256,
             tail_stages=member.tail_stages,
             size=member.size,
-            shapes={name: tuple(weight.shape) for name, weight in self._shared.items()},
+            shapes={name: tuple(weight.shape) for name, weight in self._trained.items()},
         )
 
-    def move_to(self, device: torch.device) -> None:
-        self.zero_grad()
-        self.to(device)
-        self._pretrained = self._pretrained.to(device)
+    @property
+    def width(self) -> int:
+        """The length of an embedding."""
+        return self._model.width
 
-    def features(self, pixels: Tensor) -> Tensor:
-        """The trunk's output for uint8 pictures shaped (photos, height, width, 3), resized if they are another size."""
-        pictures, size = pixels.permute(0, 3, 1, 2).float(), self.member.size
-        if pictures.shape[-1] != size:
-            pictures = nn.functional.interpolate(pictures, (size, size), mode="bilinear")
-        features: Tensor = self.trunk((pictures - self.mean) / self.deviation)
-        return features
+    @property
+    def has_trunk_maps(self) -> bool:
+        """Whether the trunk has weights of its own and ends before the pooling."""
+        return self.member.tail_stages > 0 and bool(list(self._model.trunk.parameters()))
+
+    def trunk_output(self, pixels: Tensor) -> Tensor:
+        """The trunk's output, which no offset changes."""
+        return self._model.trunk_output(pixels)
+
+    @contextmanager
+    def using(self, offset: Floats) -> Iterator[MemberModel]:
+        """Lend the model, with the starting weights plus `offset`, for the length of a `with` block."""
+        if self._borrowed_at is not None:
+            raise RuntimeError(f"{self.member.backbone} is already in use. End one `with` block before the next.")
+        flat = self._starting_weights + torch.from_numpy(offset).to(self._starting_weights.device)
+        self._load(flat)
+        self._borrowed_at = flat
+        self._model.is_usable = True
+        try:
+            yield self._model
+        finally:
+            self._borrowed_at = None
+            self._model.is_usable = False
+
+    def change(self) -> Floats:
+        """How far the trained weights have moved since the present `using` block began."""
+        if self._borrowed_at is None:
+            raise RuntimeError("A change can be measured only inside `with backbone.using(offset)`.")
+        return self._flat().sub_(self._borrowed_at).cpu().numpy()
+
+    def copy_with(self, offset: Floats) -> MemberModel:
+        """A model of the caller's own, with the starting weights plus `offset`."""
+        with self.using(offset) as model:
+            return copy.deepcopy(model)
+
+    def move_to(self, device: torch.device) -> None:
+        """Move the weights to a device."""
+        self._model.zero_grad()
+        self._model.to(device)
+        self._starting_weights = self._starting_weights.to(device)
 
     @torch.no_grad()
-    def load_offset(self, offset: Floats) -> None:
-        """Set the trained weights to the pretrained ones plus `offset`."""
-        flat = self._pretrained + torch.from_numpy(offset).to(self._pretrained.device)
-        weights = list(self._shared.values())
+    def _load(self, flat: Tensor) -> None:
+        weights = list(self._trained.values())
         for weight, part in zip(weights, torch.split(flat, [weight.numel() for weight in weights]), strict=True):
             weight.copy_(part.view(weight.shape))
             weight.grad = None
 
-    def change_from(self, offset: Floats) -> Floats:
-        """How far the trained weights have moved since `load_offset(offset)`."""
-        start = self._pretrained + torch.from_numpy(offset).to(self._pretrained.device)
-        return self._flat().sub_(start).cpu().numpy()
-
     def _flat(self) -> Tensor:
-        return torch.cat([weight.detach().reshape(-1) for weight in self._shared.values()])
+        return torch.cat([weight.detach().reshape(-1) for weight in self._trained.values()])
+
+
+def _model_of(cut: families.Cut, member: MemberRecipe) -> MemberModel:
+    """The model of a cut network, in which no more weights train than the member allows."""
+    try:
+        model = MemberModel(cut, member.size)
+    except (RuntimeError, AssertionError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise FedleafError(f"{member.backbone} cannot take {member.size} pixels ({cause}). Raise its size.") from error
+    if member.max_weights and member.tail_stages:
+        fixed = sum(weight.numel() for weight in model.projection.parameters())
+        with torch.no_grad():
+            example = model.trunk(torch.zeros(2, 3, member.size, member.size))
+        if not narrow(model.tail, example, member.max_weights - fixed):
+            raise FedleafError(f"The projection of {member.backbone} alone has {fixed} weights. Raise its max_weights.")
+    model.to(memory_format=torch.channels_last)
+    return model.eval()

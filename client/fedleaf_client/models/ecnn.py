@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class Ecnn(nn.Module):
-    """Its BatchNorm has no stored statistics while the weights are averaged. A lab's own copy gains them."""
+    """Three blocks of convolutions. Their BatchNorm has no running statistics until a lab fine-tunes its own copy."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -17,14 +17,16 @@ class Ecnn(nn.Module):
             nn.Sequential(*_separable(32, 64), *_separable(64, 64), nn.MaxPool2d(3)),
             nn.Sequential(*_separable(64, 128), *_separable(128, 128), nn.MaxPool2d(3)),
         )
-        chance = np.random.RandomState(0)  # Every lab must start alike, and NumPy never changes this generator.
+        rng = np.random.RandomState(0)  # Every lab must start alike, and NumPy never changes this generator.
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
-                drawn = chance.uniform(-1, 1, module.weight.shape) / module.weight[0].numel() ** 0.5
+                drawn = rng.uniform(-1, 1, module.weight.shape) / module.weight[0].numel() ** 0.5
                 module.weight.data = torch.from_numpy(drawn).float()
 
 
 class _Standardise(nn.Module):
+    """Each channel of each picture, brought to a mean of 0 and a deviation of 1."""
+
     def forward(self, pictures: Tensor) -> Tensor:
         centred = pictures - pictures.mean((2, 3), keepdim=True)
         return centred / (centred.square().mean((2, 3), keepdim=True).sqrt() + 1e-6)

@@ -26,7 +26,7 @@ def place_mean(maps: Tensor) -> Tensor:
 
 
 class _PlaceMean(torch.autograd.Function):
-    """PyTorch's own gradient has its channels first, which slows every step that it then meets."""
+    """The mean over a map's places. PyTorch's own gives a gradient with its channels first, which slows all after."""
 
     @staticmethod
     def forward(context: Any, maps: Tensor) -> Tensor:
@@ -40,14 +40,14 @@ class _PlaceMean(torch.autograd.Function):
 
 
 class _Excite(nn.Module):
+    """timm's squeeze-and-excite block, on `place_mean`."""
+
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.conv_reduce, self.act1, self.conv_expand, self.gate = (
-            block.conv_reduce,
-            block.act1,
-            block.conv_expand,
-            block.gate,
-        )
+        self.conv_reduce = block.conv_reduce
+        self.act1 = block.act1
+        self.conv_expand = block.conv_expand
+        self.gate = block.gate
 
     def forward(self, maps: Tensor) -> Tensor:
         return torch.mul(maps, self.gate(self.conv_expand(self.act1(self.conv_reduce(place_mean(maps))))))
@@ -58,26 +58,32 @@ class _Depthwise(nn.Module):
 
     def __init__(self, convolution: nn.Conv2d) -> None:
         super().__init__()
-        self.weight, self.bias, self.stride = convolution.weight, convolution.bias, convolution.stride[0]
+        self.weight = convolution.weight
+        self.bias = convolution.bias
+        self.stride = convolution.stride[0]
 
     @staticmethod
     def suits(layer: nn.Conv2d) -> bool:
-        (side, _), depthwise = layer.kernel_size, layer.groups == layer.in_channels == layer.out_channels > 1
-        plain = (layer.kernel_size, layer.padding, layer.dilation) == ((side | 1,) * 2, (side // 2,) * 2, (1, 1))
-        return depthwise and plain and not layer.weight.requires_grad
+        """Whether a layer is frozen and depthwise, with an odd square kernel and the padding that centres it."""
+        height, width = layer.kernel_size
+        depthwise = layer.groups == layer.in_channels == layer.out_channels > 1
+        centred = height == width and width % 2 == 1 and layer.padding == (width // 2, width // 2)
+        return depthwise and centred and layer.dilation == (1, 1) and not layer.weight.requires_grad
 
     def forward(self, maps: Tensor) -> Tensor:
-        convolve: Any = _Turned.apply if maps.requires_grad else _convolve
+        convolve: Any = _Turned.apply if maps.requires_grad and not self.weight.requires_grad else _convolve
         output: Tensor = convolve(maps, self.weight, self.bias, self.stride)
         return output
 
 
 class _Turned(torch.autograd.Function):
-    """The gradient is itself a depthwise convolution, with the kernel turned round."""
+    """A frozen depthwise convolution, whose gradient is another one, with the kernel turned round."""
 
     @staticmethod
     def forward(context: Any, maps: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
-        context.shape, context.weight, context.stride = maps.shape, weight, stride
+        context.shape = maps.shape
+        context.weight = weight
+        context.stride = stride
         return _convolve(maps, weight, bias, stride)
 
     @staticmethod

@@ -18,15 +18,23 @@ class PartiallyTrainable(nn.Module):
 
     def __init__(self, layer: _Layer, channels: int) -> None:
         super().__init__()
-        self.layer, self.gain = layer, layer.weight.shape[1] / channels
+        self.layer = layer
+        self.gain = layer.weight.shape[1] / channels
         self.change = nn.Parameter(torch.zeros_like(layer.weight[:, :channels]))
         self.merged: nn.Module | None = None
         layer.weight.requires_grad_(False)
 
     def weight(self) -> Tensor:
+        """The layer's weight with the change added."""
         weight = self.layer.weight.clone()
         weight[:, : self.change.shape[1]] += self.gain * self.change
         return weight
+
+    def as_plain_layer(self) -> nn.Module:
+        """A copy of the layer with the change added."""
+        layer = copy.deepcopy(self.layer)
+        layer.weight.data = self.weight().detach()
+        return layer
 
     def forward(self, inputs: Tensor) -> Tensor:
         output: Tensor = (
@@ -61,13 +69,19 @@ def merged(network: nn.Module) -> Iterator[None]:
     """Make each narrowed layer a plain one with its present weights, to export it."""
     narrowed = [module for module in network.modules() if isinstance(module, PartiallyTrainable)]
     for module in narrowed:
-        module.merged = layer = copy.deepcopy(module.layer)
-        layer.weight.data = module.weight().detach()
+        module.merged = module.as_plain_layer()
     try:
         yield
     finally:
         for module in narrowed:
             module.merged = None
+
+
+def merge_for_good(network: nn.Module) -> None:
+    """Replace each narrowed layer by a plain one with its present weights."""
+    for name, module in list(network.named_modules()):
+        if isinstance(module, PartiallyTrainable):
+            network.set_submodule(name, module.as_plain_layer())
 
 
 def _trained(tail: nn.Module) -> int:
@@ -79,7 +93,8 @@ def _after_pooling(tail: nn.Module, example: Tensor) -> list[nn.Module]:
     found: list[nn.Module] = []
 
     def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
-        found.extend([layer] if inputs[0].shape[2:] == (1, 1) else [])
+        if inputs[0].shape[2:] == (1, 1):
+            found.append(layer)
 
     hooks = [layer.register_forward_pre_hook(note) for layer in tail.modules() if isinstance(layer, nn.Conv2d)]
     with torch.no_grad():

@@ -51,11 +51,14 @@ RELEASES = {
 
 @dataclass(frozen=True)
 class WeightFile:
+    """A file of weights, and the SHA-256 of its content."""
+
     path: Path
     sha256: str
 
     @classmethod
     def at(cls, path: Path) -> "WeightFile":
+        """The file at a path, hashed."""
         with path.open("rb") as content:
             return cls(path, hashlib.file_digest(content, "sha256").hexdigest())
 
@@ -99,7 +102,7 @@ def from_folder(backbone: str, folder: Path) -> WeightFile:
 
 
 def copy_to_folder(file: WeightFile, backbone: str, folder: Path) -> Path:
-    """Its checksum goes beside it, in the form that `sha256sum --check` reads."""
+    """Copy weights into a folder, with a checksum that `sha256sum --check` reads. Returns the copy."""
     path, checksum = _places(backbone, folder)
     files.write_atomically(checksum, f"{file.sha256}  {path.name}\n".encode())
     files.write_atomically(path, file.path.read_bytes())
@@ -111,7 +114,7 @@ def _places(backbone: str, folder: Path) -> tuple[Path, Path]:
 
 
 def _is_whole(file: WeightFile, release: Release | None) -> bool:
-    """Without a pin there is only the cache's word: where links are allowed, it names a file by its SHA-256."""
+    """Whether a file has its pinned SHA-256, or without a pin the one by which the hub's cache names it."""
     if release:
         return file.sha256 == release.sha256
     name = file.path.readlink().name if file.path.is_symlink() else ""  # A second link leads to another kind of hash.

@@ -37,14 +37,19 @@ class _Round(files.Stored):
 
 
 class DpTrainer:
-    """A run plans to use all that is left of the budget."""
+    """A lab's training and counts under differential privacy. A run plans to use all that is left of the budget."""
 
     def __init__(self, trainer: LocalTrainer, ledger: Ledger, run: str, folder: Path) -> None:
-        self._trainer, self._ledger, self._run, self._path = trainer, ledger, run, folder / _WORKING_FILE
+        self._trainer = trainer
+        self._ledger = ledger
+        self._run = run
+        self._path = folder / _WORKING_FILE
         self._photos = list({photo.original: photo for photo in trainer.dataset.on("train")}.values())
         _require_no_lone_photo(trainer)
         dp_sgd.require_photos_apart(trainer.extractor)
-        rounds, epsilon, delta = trainer.extractor.plan.rounds, ledger.epsilon, ledger.delta
+        rounds = trainer.extractor.plan.rounds
+        epsilon = ledger.epsilon
+        delta = ledger.delta
         earlier = [cost for cost in ledger.costs if cost.run != run]
         single = least_noise(lambda s: [*earlier, Cost(run, "train", s)], epsilon, delta, ledger.order)
         if single > _USELESS_NOISE:
@@ -61,32 +66,36 @@ class DpTrainer:
 
     @property
     def count_noise(self) -> float:
+        """The standard deviation of the noise on each validation count."""
         return self._counts.noise * _COUNT_SENSITIVITY
 
     def spend(self) -> Spend:
+        """What the lab has spent of its budget."""
         return self._ledger.spend()
 
-    def train(self, offsets: Offsets, number: int, heads: Heads) -> tuple[dict[str, Floats], float]:
-        """As `LocalTrainer.train`. A round that is asked for again gets the same noisy answer, and is paid for once."""
-        question = f"round {number} from {_digest(offsets)}"
+    def train(self, offsets: Offsets, round_number: int, heads: Heads) -> tuple[dict[str, Floats], float]:
+        """Run a private round, as `LocalTrainer.train`. One that is asked for again gets the same answer, for free."""
+        question = f"round {round_number} from {_digest(offsets)}"
         if not self._has_paid_answer(question):
             self._ledger.require(self._round)
             drawn = noise.uniform(len(self._photos)) < self._round.rate
             sample = [photo for photo, taken in zip(self._photos, drawn, strict=True) if taken]
-            steps, loss = dp_sgd.step(self._trainer, offsets, heads, sample, number, self._round.noise)
+            steps, loss = dp_sgd.step(self._trainer, offsets, heads, sample, round_number, self._round.noise)
             release = secrets.token_hex(8)
             files.save_with_arrays(self._path, _Round(question=question, release=release, loss=loss), steps)
-            self._ledger.charge(release, Entry(what=f"round {number}", cost=self._round))
+            self._ledger.charge(release, Entry(what=f"round {round_number}", cost=self._round))
         stored, steps = files.load_with_arrays(_Round, self._path)
         return {name: np.pad(steps[name], (len(offsets[name]) - len(steps[name]), 0)) for name in offsets}, stored.loss
 
     def counts(self, score: tuple[int, int], offsets: Offsets) -> tuple[int, ...]:
+        """The validation counts of some weights with noise, which is drawn and paid for once."""
         if not any(offset.any() for offset in offsets.values()):
             return 0, 0
         what = f"validation counts of {_digest(offsets)}"
         return self._noisy(what, self._counts, score, sensitivity=_COUNT_SENSITIVITY).values
 
     def close(self) -> None:
+        """Delete the last round's stored answer."""
         files.remove(self._path)
 
     def _has_paid_answer(self, question: str) -> bool:
@@ -105,7 +114,7 @@ class DpTrainer:
 
 
 def _require_no_lone_photo(trainer: LocalTrainer) -> None:
-    """Which classes a lab has photos of is not hidden, so it must not rest on one photo."""
+    """Refuse a class of one photo. Which classes a lab has is not hidden, so it must not rest on one photo."""
     dataset = trainer.dataset
     labels = Counter(label for label, _ in {(photo.label, photo.original) for photo in dataset.on("train")})
     if lone := [dataset.classes[label].label for label, photos in sorted(labels.items()) if photos == 1]:

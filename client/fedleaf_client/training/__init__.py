@@ -1,1 +1,1 @@
-"""Training tails on cached trunk output. The only part of a lab that needs PyTorch."""
+"""Training tails on cached trunk output."""

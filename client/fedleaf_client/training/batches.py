@@ -18,7 +18,7 @@ def round_size(photos: int, training: Training, rounds: int) -> tuple[int, int]:
 
 
 def round_batches(
-    photos: Sequence[Photo], recipe: Recipe, number: int, rounds: int, seed: int
+    photos: Sequence[Photo], recipe: Recipe, round_number: int, rounds: int, seed: int
 ) -> list[list[tuple[Photo, int]]]:
     """Batches of (photo, view number), of near-equal size, from an endless series of shuffled passes.
 
@@ -26,7 +26,7 @@ def round_batches(
     """
     count = len(photos)
     steps, length = round_size(count, recipe.training, rounds)
-    passes, places = np.divmod(np.arange((number - 1) * length, number * length), count)
+    passes, places = np.divmod(np.arange((round_number - 1) * length, round_number * length), count)
     orders = {p: np.random.default_rng(derive_seed(seed, p)).permutation(count) for p in set(passes.tolist())}
     views = []
     for current, place in zip(passes.tolist(), places.tolist(), strict=True):

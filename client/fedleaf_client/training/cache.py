@@ -36,12 +36,15 @@ class TrunkCache:
 
     @property
     def full(self) -> bool:
+        """Whether nothing more can be stored."""
         return self._disk_full and not self._device_room
 
     def has(self, key: str) -> bool:
+        """Whether an entry is stored, though it may prove damaged."""
         return key in self._held or self._path(key).exists()
 
     def get(self, key: str) -> Tensor | None:
+        """An entry, or None if it is absent or damaged."""
         if key in self._held:
             return self._held[key]
         try:
@@ -59,6 +62,7 @@ class TrunkCache:
         return None
 
     def put(self, key: str, features: Tensor) -> None:
+        """Store an entry, if there is room for it."""
         if features.nbytes <= self._device_room:
             self._held[key] = features.clone(memory_format=torch.contiguous_format)
             self._device_room -= features.nbytes
@@ -72,7 +76,8 @@ class TrunkCache:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._disk_full = len(data) > min(self._room, files.spare_bytes(self._folder))
-            self._room -= 0 if self._disk_full else path.write_bytes(data)
+            if not self._disk_full:
+                self._room -= path.write_bytes(data)
         except OSError:
             self._disk_full = True
             with suppress(OSError):
@@ -89,11 +94,15 @@ class TrunkCache:
         """Delete the newest entries, which are the least used, while the cache is over its limit or the disk short."""
         with suppress(OSError):
             owed = -min(self._room, files.spare_bytes(self._folder))
-            for path in sorted(self._stored(), key=lambda path: -path.stat().st_mtime) if owed > 0 else ():
-                size, self._disk_full = path.stat().st_size, True
+            if owed <= 0:
+                return
+            for path in sorted(self._stored(), key=lambda path: -path.stat().st_mtime):
+                size = path.stat().st_size
+                self._disk_full = True
                 path.unlink()
                 self._room += size
-                if (owed := owed - size) <= 0:
+                owed -= size
+                if owed <= 0:
                     return
 
     def _stored(self) -> list[Path]:

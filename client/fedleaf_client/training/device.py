@@ -2,11 +2,9 @@
 
 import gc
 import warnings
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -14,20 +12,17 @@ from fedleaf_common.progress import Progress
 
 @dataclass(frozen=True)
 class Hardware:
-    """`dtype` is bfloat16 only where the hardware computes it natively: emulated, it is slower than float32."""
+    """A device and its precision. That is bfloat16 only where it is native: emulated, it is slower than float32."""
 
     device: torch.device
     dtype: torch.dtype
 
     def autocast(self, *, exact: bool) -> torch.autocast:
+        """A scope that computes in this precision, or in float32 if `exact`."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16 and not exact)
 
-    def repeatable_attention(self) -> AbstractContextManager[object]:
-        """CUDA's fused attention adds up its gradients in no fixed order."""
-        return sdpa_kernel(SDPBackend.MATH) if self.device.type == "cuda" else nullcontext()
-
     def cache_bytes(self) -> int:
-        """Half of what a GPU has free. On a CPU, the system's own cache of the disk does that job."""
+        """The room for trunk output on the device: half of what a GPU has free, and none on a CPU."""
         if self.device.type != "cuda":
             return 0
         gc.collect()  # An earlier run of a comparison may still hold its cache.
@@ -39,7 +34,7 @@ class Hardware:
 
 
 def pick_hardware(wanted: str, progress: Progress, *, bfloat16: bool) -> Hardware:
-    """`wanted` is cpu, cuda, or auto for a GPU if there is one that works."""
+    """The hardware to train on. `wanted` is cpu, cuda, or auto for a GPU if there is one that works."""
     if wanted != "cpu" and torch.cuda.is_available():
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = False
@@ -73,7 +68,7 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 
 
 def _try_kernels() -> None:
-    """A GPU that is too old for this PyTorch, or full, still counts as available, and fails at its first kernel."""
+    """Run a first kernel. A GPU that is too old for this PyTorch, or full, counts as available until then."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch's own words on an old GPU fill a screen.
         ones = torch.ones(1, 1, 2, 2, device="cuda")

@@ -5,13 +5,14 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedleaf_client.imaging.views import View
+from fedleaf_client.models import pooling
 from fedleaf_client.models.backbone import Backbone
 from fedleaf_client.training.cache import TrunkCache
 from fedleaf_client.training.device import Hardware, is_out_of_memory, pick_hardware
@@ -20,13 +21,27 @@ from fedleaf_common.config.ensemble_spec import EnsembleSpec
 from fedleaf_common.config.recipe import MemberRecipe
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.progress import Progress
+from fedleaf_common.protocol.messages import array_digest
 
 T = TypeVar("T")
 
 _TRUNK_BATCH = {"cpu": 4, "cuda": 16}
-"""Always exactly this many: kernels round differently at other sizes, and a view must not depend on its company."""
+"""The views in a trunk's batch. It is padded to this many, since kernels round differently at other sizes."""
 _SCORING_BATCH = 32
-_RECENT = 12
+_REMEMBERED = 12
+
+
+class _Projected(NamedTuple):
+    """What decides the result of `FeatureExtractor.projected`."""
+
+    offset_digest: str
+    views_digest: str
+
+
+class _Moments(NamedTuple):
+    """What decides the result of `FeatureExtractor.moments`."""
+
+    views_digest: str
 
 
 class BackbonePool:
@@ -37,16 +52,25 @@ class BackbonePool:
         self.settings = settings
         self.hardware = pick_hardware(settings.device, progress, bfloat16=settings.bfloat16)
         self.cache = TrunkCache(cache_folder, int(settings.cache_gb * 1e9), self.hardware.cache_bytes, sharers)
-        self.recent: dict[str, Floats] = {}
-        self._backbones: dict[MemberRecipe, Backbone] = {}
+        self._results: dict[_Projected | _Moments, Floats] = {}
+        self._backbones: dict[tuple[str, MemberRecipe], Backbone] = {}
         self._progress = progress
 
-    def backbone(self, member: MemberRecipe) -> Backbone:
+    def backbone(self, name: str, member: MemberRecipe) -> Backbone:
+        """The copy that goes by a name. Two members of one ensemble never share one, as they have offsets apart."""
         member = member.model_copy(update={"layers": None})
-        if member not in self._backbones:
-            self._backbones[member] = backbone = Backbone(member, self.settings.weights)
+        if (name, member) not in self._backbones:
+            self._backbones[name, member] = backbone = Backbone(member, self.settings.weights)
             self.within_memory(lambda: backbone.move_to(self.hardware.device))
-        return self._backbones[member]
+        return self._backbones[name, member]
+
+    def remembered(self, question: _Projected | _Moments, compute: Callable[[], Floats]) -> Floats:
+        """One of the last few results, or else a new one. Labs that are parts of one site share their test photos."""
+        result = self._results.pop(question) if question in self._results else compute()
+        self._results[question] = result
+        if len(self._results) > _REMEMBERED:
+            del self._results[next(iter(self._results))]
+        return result
 
     def within_memory(self, work: Callable[[], T]) -> T:
         """Do `work`, which must be safe to repeat. If the GPU's memory runs out, drop its cache, then take the CPU."""
@@ -73,15 +97,15 @@ class FeatureExtractor:
     def __init__(self, spec: EnsembleSpec, backbone_pool: BackbonePool) -> None:
         self.spec = spec
         self.plan = backbone_pool.settings.plan
-        self.backbones = {name: backbone_pool.backbone(member) for name, member in spec.backbones.items()}
+        self.backbones = {name: backbone_pool.backbone(name, member) for name, member in spec.backbones.items()}
         self.digests = {name: backbone.pin.digest for name, backbone in self.backbones.items()}
         self.within_memory = backbone_pool.within_memory
         self._backbone_pool = backbone_pool
         self._cache = backbone_pool.cache
-        self._recent = backbone_pool.recent
 
     @property
     def hardware(self) -> Hardware:
+        """Where the backbones are now."""
         return self._backbone_pool.hardware
 
     @property
@@ -115,26 +139,44 @@ class FeatureExtractor:
         for batch in self._batches(missing):
             pixels = self._pixels(batch)
             found.update(zip(batch, self._compute(name, batch, pixels), strict=True))
-            for other in [] if self._cache.full else self._lacking(batch):
-                self._compute(other, batch, pixels)
-        rows, device = [found[view] for view in views], self.hardware.device
-        stacked = torch.stack([row.to(device) for row in rows] if len({row.device for row in rows}) > 1 else rows).to(
-            device
-        )
+            if not self._cache.full:
+                for other in self._lacking(batch):
+                    self._compute(other, batch, pixels)
+        rows = [found[view] for view in views]
+        if len({row.device for row in rows}) > 1:
+            rows = [row.to(self.hardware.device) for row in rows]
+        stacked = torch.stack(rows).to(self.hardware.device)
         return stacked.permute(0, 3, 1, 2) if stacked.ndim == 4 else stacked
 
-    def mapped(self, name: str, views: Sequence[View], apply: Callable[[Tensor], Tensor], what: str = "") -> Floats:
-        """`apply` to a trunk's output, in batches. If `what` names it, labs with the same photos share the result."""
-        key = hashlib.sha256(" ".join([what, *(self._key(name, view) for view in views)]).encode()).hexdigest()
-        if (result := self._recent.pop(key, None)) is None:
-            batches = (views[start : start + _SCORING_BATCH] for start in range(0, len(views), _SCORING_BATCH))
-            with torch.no_grad():
-                result = torch.cat([apply(self.features(name, batch)) for batch in batches]).cpu().numpy()
-        if what:
-            self._recent[key] = result
-            for old in list(self._recent)[:-_RECENT]:
-                del self._recent[old]
-        return result
+    def mapped(self, name: str, views: Sequence[View], apply: Callable[[Tensor], Tensor]) -> Floats:
+        """The result of `apply` on a trunk's output, worked out in batches and without gradients."""
+        batches = (views[start : start + _SCORING_BATCH] for start in range(0, len(views), _SCORING_BATCH))
+        with torch.no_grad():
+            return torch.cat([apply(self.features(name, batch)) for batch in batches]).cpu().numpy()
+
+    def projected(self, name: str, offset: Floats, views: Sequence[View]) -> Floats:
+        """A backbone's output before the head, at an offset."""
+
+        def compute() -> Floats:
+            with self.backbones[name].using(offset) as model:
+                return self.mapped(name, views, model.from_trunk)
+
+        if not views[0].exact:
+            return compute()
+        return self._backbone_pool.remembered(_Projected(array_digest(offset), self._digest(name, views)), compute)
+
+    def moments(self, name: str, views: Sequence[View]) -> Floats:
+        """The mean and the deviation of each channel of a trunk's output."""
+
+        def compute() -> Floats:
+            return self.mapped(name, views, lambda features: pooling.moments(features.float()))
+
+        if not views[0].exact:
+            return compute()
+        return self._backbone_pool.remembered(_Moments(self._digest(name, views)), compute)
+
+    def _digest(self, name: str, views: Sequence[View]) -> str:
+        return hashlib.sha256(" ".join(self._key(name, view) for view in views).encode()).hexdigest()
 
     def _lacking(self, views: Sequence[View]) -> list[str]:
         return [
@@ -154,10 +196,10 @@ class FeatureExtractor:
         return torch.from_numpy(pixels).to(self.hardware.device)
 
     def _compute(self, name: str, views: Sequence[View], pixels: Tensor) -> list[Tensor]:
-        """Feature maps are kept with their channels last, the order in which the tail reads them."""
+        """Run a trunk and cache its output. Maps are kept with their channels last, as the tail reads them."""
         exact = views[0].exact
         with torch.no_grad(), self.hardware.autocast(exact=exact):
-            output = self.backbones[name].features(pixels)[: len(views)]
+            output = self.backbones[name].trunk_output(pixels)[: len(views)]
         output = output.to(torch.float32 if exact else self.hardware.dtype)
         rows = list(output.permute(0, 2, 3, 1) if output.ndim == 4 else output)
         for view, row in zip(views, rows, strict=True):
@@ -166,7 +208,8 @@ class FeatureExtractor:
 
     def _key(self, name: str, view: View) -> str:
         prefix = _prefix(self.digests[name], self.hardware)
-        return f"{prefix}/{view.photo.digest}-{view.transform.key(view.number)}{'-exact' * view.exact}"
+        key = f"{prefix}/{view.photo.digest}-{view.transform.key(view.number)}"
+        return f"{key}-exact" if view.exact else key
 
 
 @cache

@@ -7,28 +7,33 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fedleaf_common.config.recipe import Head
 
 
 @dataclass(frozen=True)
 class Samples:
-    """`inputs(rows, epoch)` gives a batch. Each epoch shows a sample's next view."""
+    """What a head is fitted or scored on. `inputs(rows, epoch)` gives a batch, in that epoch's view."""
 
     inputs: Callable[[Tensor, int], Tensor]
     truth: Tensor
 
 
-def epochs(
-    weights: Iterable[nn.Parameter], loss: Callable[[Tensor, int], Tensor], count: int, head: Head, rate: float
-) -> Iterator[tuple[float, torch.optim.Optimizer]]:
-    """Train for as long as the caller goes on, yielding after each epoch its mean loss, and the optimiser."""
-    optimiser: torch.optim.Optimizer
+def new_optimiser(weights: Iterable[nn.Parameter], head: Head, rate: float) -> torch.optim.Optimizer:
+    """The recipe's optimiser, over those of `weights` that train."""
+    trained = [weight for weight in weights if weight.requires_grad]
     if head.optimiser == "adam":
-        optimiser = torch.optim.Adam(list(weights), rate, fused=True)
-    else:
-        optimiser = torch.optim.RMSprop(list(weights), rate, alpha=0.9)
-    batches, passes = max(1, min(math.ceil(count / head.batch_size), count // 2)), 0
+        return torch.optim.Adam(trained, rate, fused=True)
+    return torch.optim.RMSprop(trained, rate, alpha=0.9)
+
+
+def epochs(
+    optimiser: torch.optim.Optimizer, loss: Callable[[Tensor, int], Tensor], count: int, head: Head
+) -> Iterator[float]:
+    """Train on `count` samples for as long as the caller goes on, yielding each epoch's mean loss."""
+    batches = max(1, min(math.ceil(count / head.batch_size), count // 2))
+    passes = 0
     while True:
         losses: list[Tensor] = []
         while len(losses) < head.epoch_steps:
@@ -41,34 +46,39 @@ def epochs(
             passes += 1
         if not math.isfinite(mean := float(torch.stack(losses).mean())):
             raise FloatingPointError("fitting the head diverged: lower head.learning_rate")
-        yield mean, optimiser
+        yield mean
 
 
 def dense_head(width: int, layers: Sequence[int], classes: int, head: Head) -> nn.Sequential:
-    modules: list[nn.Module] = [nn.BatchNorm1d(width)] if head.batch_norm == "input" else []
-    for number, size in enumerate(layers, 1):
+    """An untrained dense head with hidden `layers`."""
+    modules: list[nn.Module] = []
+    if head.batch_norm == "input":
+        modules.append(nn.BatchNorm1d(width))
+    for depth, size in enumerate(layers, 1):
         modules += [nn.Linear(width, size), nn.ReLU()]
-        modules += [nn.BatchNorm1d(size)] if head.batch_norm == "hidden" else []
-        modules += [nn.Dropout(head.dropout)] if head.dropout_after == "each" or number == len(layers) else []
+        if head.batch_norm == "hidden":
+            modules.append(nn.BatchNorm1d(size))
+        if head.dropout_after == "each" or depth == len(layers):
+            modules.append(nn.Dropout(head.dropout))
         width = size
     return nn.Sequential(*modules, nn.Linear(width, classes))
 
 
 def focal_loss(logits: Tensor, truth: Tensor, power: float, class_weights: Tensor) -> Tensor:
-    """With a power of 0 and equal weights, this is cross-entropy."""
+    """The focal loss (Lin et al., 2017). With a power of 0 and equal weights, it is cross-entropy."""
     surprise = nn.functional.cross_entropy(logits, truth, reduction="none")
     doubt = (1 - torch.exp(-surprise)).clamp(min=1e-12)
     return (class_weights[truth] * doubt**power * surprise).mean()
 
 
 def balanced_weights(truth: Tensor, classes: int) -> Tensor:
-    """N / (C n) for a class of n samples, counted after any resampling, and 0 for an absent one."""
+    """The classes' weights: N / (C n) for a class of n samples, after any resampling, and 0 for an absent one."""
     counts = torch.bincount(truth, minlength=classes)
     return torch.where(counts > 0, len(truth) / (classes * counts), 0)
 
 
 def fit_dense(network: nn.Module, classes: int, train: Samples, validation: Samples, head: Head) -> None:
-    """With `patience`, the network ends as it was at its best validation loss."""
+    """Fit a network. With `patience`, it ends as it was at its best validation loss."""
     weights = balanced_weights(train.truth, classes)
     weights = weights if head.class_weights else torch.ones_like(weights)
     hidden = [module.weight for module in network.modules() if isinstance(module, nn.Linear)][:-1] if head.l2 else []
@@ -77,22 +87,29 @@ def fit_dense(network: nn.Module, classes: int, train: Samples, validation: Samp
         value = focal_loss(network(train.inputs(rows, epoch)), train.truth[rows], head.focal, weights)
         return sum((head.l2 * weight.square().sum() for weight in hidden), value)
 
-    trainable = [weight for weight in network.parameters() if weight.requires_grad]
-    running = epochs(trainable, loss, len(train.truth), head, head.learning_rate)
-    best, kept, stale = math.inf, None, 0
-    for _ in range(head.epochs):
+    optimiser = new_optimiser(network.parameters(), head, head.learning_rate)
+    # The scheduler's patience counts the epochs that it lets pass, and so is one less than the recipe's plateau.
+    scheduler = ReduceLROnPlateau(optimiser, factor=0.5, patience=max(head.plateau - 1, 0), threshold=0, eps=0)
+    running = epochs(optimiser, loss, len(train.truth), head)
+    best_loss = math.inf
+    best_epoch = -1
+    kept = None
+    for epoch in range(head.epochs):
         network.train()
-        _, optimiser = next(running)
+        next(running)
         if not (len(validation.truth) and (head.plateau or head.patience)):
             continue
         found = float(focal_loss(predict(network, validation), validation.truth, head.focal, weights))
-        best, stale = (found, 0) if found < best else (best, stale + 1)
-        if head.patience and not stale:
+        if head.plateau:
+            scheduler.step(found)
+        if not head.patience:
+            continue
+        if found < best_loss:
+            best_loss = found
+            best_epoch = epoch
             kept = copy.deepcopy(network.state_dict())
-        if head.patience and stale >= head.patience:
+        elif epoch - best_epoch >= head.patience:
             break
-        if head.plateau and stale and stale % head.plateau == 0:
-            optimiser.param_groups[0]["lr"] /= 2
     if kept:
         network.load_state_dict(kept)
     network.eval()
@@ -100,5 +117,6 @@ def fit_dense(network: nn.Module, classes: int, train: Samples, validation: Samp
 
 @torch.no_grad()
 def predict(network: nn.Module, samples: Samples) -> Tensor:
+    """A network's logits for the plain view of each sample."""
     network.eval()
     return torch.cat([network(samples.inputs(rows, 0)) for rows in torch.split(torch.arange(len(samples.truth)), 32)])

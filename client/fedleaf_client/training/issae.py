@@ -14,21 +14,25 @@ from fedleaf_common.config.recipe import Head
 from fedleaf_common.fusion import metaheuristics
 
 
-class Settings(NamedTuple):
+class Hyperparameters(NamedTuple):
+    """What PPBO tunes: the two layers' sizes, the target activation, its penalty, and the learning rate."""
+
     layers: tuple[int, int]
     sparsity: float
     penalty: float
     rate: float
 
     @classmethod
-    def at(cls, point: Floats) -> "Settings":
-        """From the unit cube. The penalty and the rate are on a log scale."""
+    def at(cls, point: Floats) -> "Hyperparameters":
+        """The settings at a point of the unit cube. The penalty and the rate are on a log scale."""
         first, second, sparsity, penalty, rate = point.tolist()
         layers = round(64 + 448 * first), round(16 + 112 * second)
         return cls(layers, 0.02 + 0.28 * sparsity, 0.01 * 300**penalty, 1e-4 * 100**rate)
 
 
 class Issae(nn.Module):
+    """Two sigmoid encoders on standardised embeddings, under a linear output."""
+
     mean: Tensor
     deviation: Tensor
 
@@ -41,6 +45,7 @@ class Issae(nn.Module):
         self.output = nn.Linear(layers[1], classes)
 
     def code(self, features: Tensor, depth: int) -> Tensor:
+        """The output of the first `depth` encoders."""
         values = (features - self.mean) / self.deviation
         for encoder in list(self.encoders)[:depth]:
             values = torch.sigmoid(encoder(values))
@@ -62,23 +67,24 @@ def tune(classes: int, train: Samples, validation: Samples, head: Head, seed: in
     start = np.array([[0.5, 0.5, 0.5, 0.3, 0.9]])
 
     def cost(point: Floats) -> float:
-        logits = head_fitting.predict(fit(Settings.at(point), classes, train, head, seed), validation)
+        logits = head_fitting.predict(fit(Hyperparameters.at(point), classes, train, head, seed), validation)
         mistakes = float((logits.argmax(1) != validation.truth).float().mean())
         return mistakes + 1e-3 * float(nn.functional.cross_entropy(logits, validation.truth))  # The loss breaks ties.
 
     best = (
         metaheuristics.minimise(cost, "ppbo", start, head.evaluations, seed)[0] if len(validation.truth) else start[0]
     )
-    return fit(Settings.at(best), classes, train, head, seed)
+    return fit(Hyperparameters.at(best), classes, train, head, seed)
 
 
-def fit(settings: Settings, classes: int, train: Samples, head: Head, seed: int) -> Issae:
+def fit(settings: Hyperparameters, classes: int, train: Samples, head: Head, seed: int) -> Issae:
     """Pretrain each layer, then fine-tune the output, that with the second layer, and all three."""
     torch.manual_seed(seed)
     count = len(train.truth)
     features = train.inputs(torch.arange(count), 0)
     network = Issae(features.shape[1], settings.layers, classes).to(features.device)
-    network.mean, network.deviation = features.mean(0), features.std(0) + 1e-2 * features.std() + 1e-6
+    network.mean = features.mean(0)
+    network.deviation = features.std(0) + 1e-2 * features.std() + 1e-6
     for depth in range(2):
         _pretrain(network, depth, settings, train, head)
 
@@ -88,19 +94,20 @@ def fit(settings: Settings, classes: int, train: Samples, head: Head, seed: int)
     network.requires_grad_(False)
     for layer in (network.output, *reversed(network.encoders)):
         layer.requires_grad_(True)
-        trainable = [weight for weight in network.parameters() if weight.requires_grad]
-        running = head_fitting.epochs(trainable, loss, count, head, settings.rate)
+        optimiser = head_fitting.new_optimiser(network.parameters(), head, settings.rate)
+        running = head_fitting.epochs(optimiser, loss, count, head)
         for _ in range(max(1, head.epochs // 2)):
             next(running)
     return network.eval()
 
 
-def _pretrain(network: Issae, depth: int, settings: Settings, train: Samples, head: Head) -> None:
-    """The penalty grows while the reconstruction improves, and shrinks when it does not."""
+def _pretrain(network: Issae, depth: int, settings: Hyperparameters, train: Samples, head: Head) -> None:
+    """Train one encoder to reconstruct its input. The penalty grows while that improves, and shrinks otherwise."""
     encoder = network.encoders[depth]
     assert isinstance(encoder, nn.Linear)
     decoder = nn.Linear(encoder.out_features, encoder.in_features).to(encoder.weight.device)
-    penalty, last = settings.penalty, float("inf")
+    penalty = settings.penalty
+    last = float("inf")
     errors: list[float] = []
 
     def loss(rows: Tensor, epoch: int) -> Tensor:
@@ -111,9 +118,8 @@ def _pretrain(network: Issae, depth: int, settings: Settings, train: Samples, he
         errors.append(error.item())
         return error + penalty * sparsity_penalty(code, settings.sparsity)
 
-    running = head_fitting.epochs(
-        [*encoder.parameters(), *decoder.parameters()], loss, len(train.truth), head, settings.rate
-    )
+    optimiser = head_fitting.new_optimiser([*encoder.parameters(), *decoder.parameters()], head, settings.rate)
+    running = head_fitting.epochs(optimiser, loss, len(train.truth), head)
     for _ in range(head.epochs):
         next(running)
         error = float(np.mean(errors))

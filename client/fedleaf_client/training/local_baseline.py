@@ -15,13 +15,13 @@ def train_alone(
     backbones = trainer.extractor.backbones
     if not state.offsets.keys() >= set(members):
         state.restart({name: np.zeros(backbones[name].pin.length, np.float32) for name in members})
-    for number in range(len(state.log.curve) + 1, trainer.extractor.plan.rounds + 1):
-        changes, loss = trainer.train(state.offsets, number, state.heads_for(number), alone=True)
+    for round_number in range(len(state.log.curve) + 1, trainer.extractor.plan.rounds + 1):
+        changes, loss = trainer.train(state.offsets, round_number, state.heads_for(round_number), alone=True)
         if not np.isfinite(loss):
             raise FloatingPointError("training alone diverged")
         state.offsets = {name: state.offsets[name] + change for name, change in changes.items()}
-        state.trained(number, loss)
-        if trainer.validation and trainer.holds_out(number):
-            state.validate(state.offsets, number)
+        state.trained(round_number, loss)
+        if trainer.validation and trainer.holds_out(round_number):
+            state.validate(state.offsets, round_number)
         state.save()
         advance()

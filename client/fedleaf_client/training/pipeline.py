@@ -11,6 +11,22 @@ from fedleaf_common.config.preprocessing import Segment
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.errors import FedleafError
 
+_ONE_PHOTO_STAGES = frozenset(
+    {
+        "adaptive_threshold",
+        "bilateral",
+        "clahe",
+        "custom",
+        "decorrelation",
+        "gamma",
+        "leaf_crop",
+        "median",
+        "segment",
+        "wiener",
+    }
+)
+"""The preprocessing stages whose output is known to depend on one photo only, so long as they are not tuned."""
+
 
 @dataclass(frozen=True)
 class DataPipeline:
@@ -22,17 +38,21 @@ class DataPipeline:
 
 
 def pipeline_for(recipe: Recipe, backbones: Iterable[str], photos: Sequence[Photo], seed: int) -> DataPipeline:
-    """`photos` are the training photos, the only ones that may shape a stage."""
+    """A recipe's pipeline for a lab. `photos` are the training photos, the only ones that may shape a stage."""
     steps = preparation.tuned_on(recipe.preparation, photos, seed)
     transform = ViewTransform(steps, recipe.augmentation, seed, list(backbones))
     return DataPipeline(recipe, transform, extra_samples(photos, recipe.balance, steps.size, seed))
 
 
 def require_private_stages(recipe: Recipe, lab: str) -> None:
-    """Differential privacy bounds each photo's own effect, so no stage may let one photo shape what another gives."""
-    tuning = any(isinstance(stage, Segment) and stage.tune for stage in recipe.preprocess)
-    stages = {"balance.smote": recipe.balance.smote, "balance.tiles": recipe.balance.tiles, "a segment's tune": tuning}
-    if mixing := [name for name, used in stages.items() if used]:
+    """Refuse a recipe in which one photo may shape what another gives, which differential privacy cannot bound."""
+    mixing = [f"balance.{name}" for name, used in sorted(recipe.balance) if used]
+    for stage in recipe.preprocess:
+        if stage.stage not in _ONE_PHOTO_STAGES:
+            mixing.append(f"the stage {stage.stage}")
+        elif isinstance(stage, Segment) and stage.tune:
+            mixing.append("a segment's tune")
+    if mixing:
         raise FedleafError(
             f"The recipe of {lab} mixes photos in {' and '.join(mixing)}, which --epsilon cannot cover. "
             "Switch that off in a copy of the recipe."

@@ -20,7 +20,9 @@ _STAND_INS = 100
 
 
 class _Log(files.Stored, frozen=False):
-    """`scored` names the members in the stored logits (None: all), and `delivered` identifies the final weights.
+    """The record in a training state's file.
+
+    `scored` names the members in the stored logits (None: all), and `delivered` identifies the final weights.
     `score` is that of the last weights scored, and `best` the highest accuracy of any. `local` ones were not shared.
 
     With local heads, the file holds them as they were before and after the round `heads_round`. `trained_rounds` lacks
@@ -40,13 +42,15 @@ class _Log(files.Stored, frozen=False):
 
 
 class TrainingState:
-    """Everything is keyed by round, so that repeating a round is harmless.
+    """A lab's log, heads, validation logits and offsets. All is keyed by round, so repeating a round is harmless.
 
     `log.predictable` lists the classes that these backbones were trained on; the others always get probability 0.
     """
 
     def __init__(self, trainer: LocalTrainer, path: Path) -> None:
-        self._trainer, self._path, self._backbones = trainer, path, list(trainer.extractor.backbones)
+        self._trainer = trainer
+        self._path = path
+        self._backbones = list(trainer.extractor.backbones)
         self.log = _Log(curve={}, predictable=trainer.own)
         self._logits: dict[str, Floats] = {}
         self.heads = trainer.new_heads()
@@ -67,19 +71,24 @@ class TrainingState:
         return {name: arrays[_OFFSETS + name] for name in self._backbones if _OFFSETS + name in arrays}
 
     def restart(self, offsets: dict[str, Floats]) -> None:
-        self.log, self.offsets, self._logits = _Log(curve={}, predictable=self._trainer.own), offsets, {}
+        """Forget all rounds, and begin again from `offsets`."""
+        self.log = _Log(curve={}, predictable=self._trainer.own)
+        self.offsets = offsets
+        self._logits = {}
         self.heads = self._trainer.new_heads()
 
-    def heads_for(self, number: int) -> Heads:
-        """The heads that round `number` starts from, and that its training updates."""
-        if number == self.log.heads_round:
+    def heads_for(self, round_number: int) -> Heads:
+        """The heads that a round starts from, and that its training updates."""
+        if round_number == self.log.heads_round:
             self.heads = dict(self._heads_before)
-        self._heads_before, self.log.heads_round = dict(self.heads), number
+        self._heads_before = dict(self.heads)
+        self.log.heads_round = round_number
         return self.heads
 
-    def trained(self, number: int, loss: float) -> None:
-        self.log.curve[number] = CurvePoint(loss=loss)
-        self.log.trained_rounds = sorted({*self.log.trained_rounds, number})
+    def trained(self, round_number: int, loss: float) -> None:
+        """Record a round's training."""
+        self.log.curve[round_number] = CurvePoint(loss=loss)
+        self.log.trained_rounds = sorted({*self.log.trained_rounds, round_number})
 
     def validate(self, offsets: Offsets, after: int) -> None:
         """Score the weights that round `after` gave: the photos that the soft vote gets right, and all.
@@ -87,7 +96,8 @@ class TrainingState:
         Only scores of unseen photos are kept for choices. Those of trained ones still show a collapse, so a lab with
         no validation photos scores some training photos.
         """
-        trainer, log = self._trainer, self.log
+        trainer = self._trainer
+        log = self.log
         stand_ins = [] if trainer.extractor.plan.epsilon else trainer.dataset.on("train")[:_STAND_INS]
         photos = trainer.validation or stand_ins
         log.score = 0, 0
@@ -101,13 +111,16 @@ class TrainingState:
                 log.curve[after] = log.curve.get(after, CurvePoint()).model_copy(
                     update={"accuracy": float(right.mean())}
                 )
-        log.score, log.best = (int(right.sum()), len(right)), max(log.best, float(right.mean()))
+        log.score = int(right.sum()), len(right)
+        log.best = max(log.best, float(right.mean()))
 
     def complete_from(self, alone: "TrainingState") -> None:
         """Take from the lab's own training the backbones that no other labs shared."""
         for name in self.log.local:
-            self.heads |= {name: alone.heads[name]} if alone.heads else {}
-            self._logits |= {name: alone._logits[name]} if alone._logits else {}
+            if alone.heads:
+                self.heads[name] = alone.heads[name]
+            if alone._logits:
+                self._logits[name] = alone._logits[name]
         self.offsets = {name: (alone.offsets | self.offsets)[name] for name in self._backbones}
 
     def validation(self) -> dict[str, Floats]:
@@ -120,13 +133,17 @@ class TrainingState:
         return {name: _probabilities(values, self.log.predictable) for name, values in logits.items()}
 
     def test(self, backbones: Sequence[str]) -> dict[str, Floats]:
-        offsets, photos = {name: self.offsets[name] for name in backbones}, self._trainer.dataset.on("test")
+        """Some backbones' probabilities by name anchors, for the test photos."""
+        offsets = {name: self.offsets[name] for name in backbones}
+        photos = self._trainer.dataset.on("test")
         logits = self._trainer.logits(offsets, self.heads, photos, exact=True)
         return dict(zip(backbones, _probabilities(logits, self.log.predictable), strict=True))
 
     def save(self) -> None:
+        """Write the state to its file."""
         arrays = {_OFFSETS + name: offset for name, offset in self.offsets.items()}
-        arrays[_LOGITS], self.log.scored = np.array(list(self._logits.values()), np.float32), list(self._logits)
+        arrays[_LOGITS] = np.array(list(self._logits.values()), np.float32)
+        self.log.scored = list(self._logits)
         if self.heads:
             arrays[_HEADS] = np.array([list(heads.values()) for heads in (self._heads_before, self.heads)])
         files.save_with_arrays(self._path, self.log, arrays)

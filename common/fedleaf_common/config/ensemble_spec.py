@@ -20,7 +20,9 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class EnsembleSpec:
-    """In a mixed federation a lab carries the `common` members, and its own recipe's answer joins them as one more.
+    """The members of one lab's ensemble.
+
+    In a mixed federation a lab carries the `common` members, and its own recipe's answer joins them as one more.
 
     A backbone goes by its timm name. One that both recipes cut alike is trained once, on the common members' photos,
     unless that would leave the own recipe's stages nothing to act on.
@@ -31,19 +33,26 @@ class EnsembleSpec:
 
     @cached_property
     def common_backbones(self) -> dict[str, MemberRecipe]:
-        return {member.backbone: member for member in self.common.members} if self.common else {}
+        """The federation's members, by name. Empty unless the lab's recipe differs from the federation's."""
+        members = map(self.common.as_trained, self.common.members) if self.common else ()
+        return {member.backbone + (FROZEN if member.frozen else ""): member for member in members}
 
     @cached_property
     def own_backbones(self) -> dict[str, MemberRecipe]:
-        def key(member: MemberRecipe) -> str:
-            twin = self.common_backbones.get(member.backbone, member)
-            alike = (twin.size, twin.tail_stages) == (member.size, member.tail_stages)
-            if member.backbone in self.common_backbones and not self.fits_heads:
-                alike = alike and twin == member and self._trained_alike
-            return member.backbone + (FROZEN if self.own.frozen else "" if alike else ".own")
+        """The members of the lab's own recipe, by name."""
+        return {self._own_name(member): member for member in map(self.own.as_trained, self.own.members)}
 
-        uncut = {"tail_stages": 0} if self.own.frozen else {}
-        return {key(member): member.model_copy(update=uncut) for member in self.own.members}
+    def _own_name(self, member: MemberRecipe) -> str:
+        """A member's name, which is that of its common twin only if the two can be one."""
+        ending = FROZEN if member.frozen else ""
+        twin = self.common_backbones.get(member.backbone + ending)
+        if twin is None:
+            alike = True
+        elif self.fits_heads:
+            alike = (twin.size, twin.tail_stages) == (member.size, member.tail_stages)
+        else:
+            alike = twin == member and self._trained_alike
+        return member.backbone + ("" if alike else ".own") + ending
 
     @property
     def _trained_alike(self) -> bool:
@@ -52,6 +61,7 @@ class EnsembleSpec:
 
     @property
     def backbones(self) -> dict[str, MemberRecipe]:
+        """Every backbone that the lab trains, by name."""
         return self.common_backbones | {k: m for k, m in self.own_backbones.items() if k not in self.common_backbones}
 
     def recipe_of(self, backbone: str) -> Recipe:
@@ -60,6 +70,7 @@ class EnsembleSpec:
 
     @property
     def own_members(self) -> list[Member]:
+        """The classifiers of the lab's own recipe."""
         head = self.own.head
         if head.concatenate:
             return [Member("concatenated", tuple(self.own_backbones), head.layers)]
@@ -67,6 +78,7 @@ class EnsembleSpec:
 
     @property
     def fits_heads(self) -> bool:
+        """Whether the lab fits heads of its own after the rounds."""
         return self.own.head.kind != "anchors"
 
     @property
@@ -81,11 +93,12 @@ class EnsembleSpec:
 
     @property
     def fusion(self) -> FusionRecipe:
+        """The settings of the final fusion."""
         return (self.common or self.own).fusion
 
 
 def spec_for(own: Recipe, federation: Recipe | None) -> EnsembleSpec:
-    """A lab whose recipe is the federation's, or just some of its common members, carries nothing more."""
+    """A lab's ensemble. If its recipe is the federation's, or just some common members, it carries nothing more."""
     common = common_part(federation) if federation and federation != own else None
     if common is None or (
         own == common.model_copy(update={"members": own.members}) and set(own.members) <= set(common.members)

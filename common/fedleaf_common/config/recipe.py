@@ -1,9 +1,9 @@
 """A recipe: preprocessing, augmentation, balancing, backbones, head and fusion, declared as data."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from fedleaf_common.config.preprocessing import LeafCrop, Preparation, Stage
 from fedleaf_common.config.user_files import read_toml
@@ -19,10 +19,10 @@ Layers = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_l
 
 
 class MemberRecipe(Record):
-    """One backbone. `tail_stages` counts the last stages (blocks, in a transformer) that train.
+    """One model of the ensemble. `tail_stages` counts its network's last stages (a transformer's blocks) that train.
 
-    `whole` trains all of it instead. `max_weights` bounds the weights that train, and so a round's traffic.
-    `layers` replaces the head's for this member.
+    `whole` trains all of the network instead, and `frozen` none of it. `max_weights` bounds the weights that train,
+    and so a round's traffic. `layers` replaces the head's for this member.
     """
 
     backbone: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.]*$", max_length=100)
@@ -32,6 +32,15 @@ class MemberRecipe(Record):
     layers: Layers | None = None
     whole: bool = False
     max_weights: int | None = Field(None, ge=1)
+    frozen: bool = False
+
+    @model_serializer(mode="wrap")
+    def _frozen_only_if_set(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out `frozen` at its default, since stored and signed digests of recipes were made without it."""
+        fields: dict[str, Any] = dump(self)
+        if not self.frozen:
+            fields.pop("frozen", None)
+        return fields
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -61,14 +70,14 @@ class Augmentation(Record):
 
 
 class Balance(Record):
-    """Fill each class to the size of the largest: first with tiles of its photos, then with SMOTE's blends."""
+    """How each class is filled to the size of the largest: with tiles of its photos, then with SMOTE's blends."""
 
     tiles: bool = False
     smote: bool = False
 
 
 class Training(Record):
-    """A round is one pass over a lab's photos, stretched to `min_steps` or cut to `max_steps`."""
+    """The settings of a round: one pass over a lab's photos, stretched to `min_steps` or cut to `max_steps`."""
 
     batch_size: int = Field(16, ge=1, le=1024)
     min_steps: int = Field(4, ge=1)
@@ -113,14 +122,20 @@ class Head(Record):
 
 
 class FusionRecipe(Record):
-    """With "auto", the soft vote stands unless a rule clearly beats it. `optimiser` searches the members' weights."""
+    """How the members' answers become one.
+
+    With "auto", the soft vote stands unless a rule clearly beats it. `optimiser` searches the members' weights.
+    """
 
     rule: Literal["auto", "soft_vote", "majority_vote", "weighted_average", "fuzzy_rank", "nonlinear"] = "auto"
     optimiser: Literal[Optimiser, "none"] = "irv-wsa"
 
 
 class Recipe(Record):
-    """`size` is the side at which photos are preprocessed, by default the largest member's. `frozen` trains no tail."""
+    """A whole way of learning from photos.
+
+    `size` is the side at which photos are preprocessed, by default the largest member's. `frozen` freezes all members.
+    """
 
     members: tuple[MemberRecipe, ...] = Field(min_length=1)
     preprocess: tuple[Stage, ...] = Field((), max_length=32)
@@ -144,7 +159,7 @@ class Recipe(Record):
             'members.layers needs head.kind "dense", without concatenate': any(m.layers for m in self.members)
             and (head.kind != "dense" or head.concatenate),
             'head.fine_tune needs head.kind "dense", without concatenate or frozen': head.fine_tune
-            and (head.kind != "dense" or head.concatenate or self.frozen),
+            and (head.kind != "dense" or head.concatenate or self.frozen or any(m.frozen for m in self.members)),
             f"{ECNN} starts untrained, so it needs head.fine_tune and tail_stages = 3": any(
                 m.backbone == ECNN and not (head.fine_tune and m.tail_stages == 3) for m in self.members
             ),
@@ -154,16 +169,23 @@ class Recipe(Record):
                 raise ValueError(problem)
         return self
 
+    def as_trained(self, member: MemberRecipe) -> MemberRecipe:
+        """One of the members as it trains: with no tail stages if it is frozen, by itself or with all the others."""
+        return member.model_copy(update={"frozen": True, "tail_stages": 0}) if self.frozen or member.frozen else member
+
     @property
     def backbones(self) -> list[str]:
+        """The names of the members' backbones."""
         return [member.backbone for member in self.members]
 
     @property
     def preparation(self) -> Preparation:
+        """The way from a photo to the members' input."""
         return Preparation(size=self.size or max(member.size for member in self.members), stages=self.preprocess)
 
 
 def built_in() -> dict[str, Path]:
+    """The files of the built-in recipes, by name."""
     return {path.stem: path for path in sorted(RECIPES.glob("*.toml"))}
 
 
@@ -177,6 +199,7 @@ def locate_recipe(name_or_file: str, folder: Path) -> str:
 
 
 def recipe_file(name_or_file: str) -> Path:
+    """The file of a built-in recipe's name, or the file that is named."""
     path = built_in().get(name_or_file.casefold(), Path(name_or_file))
     if not path.is_file():
         raise FedleafError(f"There is no recipe {name_or_file}. Give a TOML file, or one of: {', '.join(built_in())}.")
@@ -184,4 +207,5 @@ def recipe_file(name_or_file: str) -> Path:
 
 
 def load_recipe(name_or_file: str) -> Recipe:
+    """The recipe of a built-in name or a TOML file."""
     return read_toml(Recipe, recipe_file(name_or_file))
