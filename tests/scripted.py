@@ -125,8 +125,9 @@ class Scripted(InProcessGrid):
         if not (folder / checkpoint.FILE_NAME).exists():
             Checkpoint().save(folder)
 
-    def coordinate(self, rounds=2, sample=None, **plan):
-        job = Job(self.folder, Plan(rounds=rounds, **plan), self, self.masked, Progress(), sample)
+    def coordinate(self, rounds=2, sample=None, flower=None, **plan):
+        """Run or resume the server. `flower` is a strategy object."""
+        job = Job(self.folder, Plan(rounds=rounds, **plan), self, self.masked, Progress(), sample, strategy=flower)
         server_app(job)(self, self.server_context)
         return Checkpoint.load(self.folder)
 
@@ -143,7 +144,7 @@ class Scripted(InProcessGrid):
     def round(self):
         return len(checkpoint.read_history(self.folder).rounds) + 1
 
-    def members(self):
+    def public_keys(self):
         return {name: identity.public_pem(lab.masker.key) if self.masked else "" for name, lab in self.labs.items()}
 
     def present(self):

@@ -8,13 +8,14 @@ from fedleaf_client.training.features import FeatureExtractor
 from fedleaf_common import schedule, updates
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.protocol import messages
-from fedleaf_common.protocol.messages import Failure, LabError, Part
+from fedleaf_common.protocol.messages import Failure, LabError
+from fedleaf_common.updates import Part, UpdateKey
 
 _MIN_LEVELS = 2
 
 
 def offsets_in(extractor: FeatureExtractor, request: messages.Weights) -> dict[str, Floats]:
-    """The lab's backbones that the run shares, checked against the digests that all labs were given."""
+    """Return the offsets of the lab's shared backbones, checked against the digests that all labs were given."""
     offsets = {}
     for name, backbone in extractor.backbones.items():
         if request.pins.get(name) == extractor.digests[name]:
@@ -46,11 +47,13 @@ def encoded(
     weight: int,
     parts: Sequence[Part],
 ) -> dict[str, Integers]:
+    """Return a round's changes as the arrays that are summed: for each part trained, its integers and their energy."""
     arrays: dict[str, Integers] = {}
     for name, change in changes.items():
         whole = updates.encode(change, limit=request.limits[name], levels=request.levels, weight=weight)
         spans = extractor.backbones[name].pin.parts
-        for part in (part for part in parts if part in spans):
-            arrays[f"{part}/{name}"] = piece = whole[spans[part]]
-            arrays[f"energy/{part}/{name}"] = np.array([updates.energy(piece, weight)], np.int64)
+        for key in (UpdateKey(part, name) for part in parts if part in spans):
+            piece = whole[spans[key.part]]
+            arrays[key.change] = piece
+            arrays[key.energy] = np.array([updates.energy(piece, weight)], np.int64)
     return arrays

@@ -1,32 +1,34 @@
 """The content of results.json. Accuracies are fractions; `docs/formats.md` describes each field."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from statistics import fmean
-from typing import Any, Literal
-
-from pydantic import model_validator
+from typing import Any, ClassVar, Literal
 
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan
 from fedleaf_common.fusion.selection import ScoredFusion
 from fedleaf_common.metrics.ranking import Ranking
-from fedleaf_common.storage.files import Checksummed, Record, Stored
+from fedleaf_common.storage.files import Checksummed, Migration, Record, Stored
+from fedleaf_common.updates import UpdateKey
 
 TrainingMode = Literal["federated", "alone"]
 Reason = Literal["better", "too_close", "wanted_classes", "not_compared"]
 Source = Literal["own_photos", "other_labs", "untrained"]
 LabState = Literal["enrolled", "invited", "invite expired", "revoked"]
-Fate = Literal["kept", "oversized", "undone", "lost"]
+Fate = Literal["kept", "oversized", "undone", "lost", "skipped"]
 
 
 class Roc(Record):
-    """True-positive rates at evenly spaced false-positive rates from 0 to 1, and the exact area."""
+    """A ROC curve: true-positive rates at evenly spaced false-positive rates from 0 to 1, and the exact area."""
 
     auc: float
     tpr: list[float]
 
 
 class ClassFigures(Record):
+    """How well a model tells one class from all the others."""
+
     photos: int
     precision: float
     recall: float
@@ -42,7 +44,7 @@ class ClassFigures(Record):
 
 
 class Evaluation(Record):
-    """A model on labelled photos. The rows and columns of `confusion` follow the order of `per_class`.
+    """A model's figures on labelled photos. The rows and columns of `confusion` follow the order of `per_class`.
 
     `sure_share` of the photos were not declined, and `sure_accuracy` of those are right. All else covers every photo.
     """
@@ -59,7 +61,10 @@ class Evaluation(Record):
 
 
 class CalibrationInfo(Record):
-    """A model's temperature, and the photos behind it and its strangeness. With none, all pictures are strange."""
+    """A model's calibration temperature, and how many photos set it and taught the model what is familiar.
+
+    A model without familiar photos finds every picture unfamiliar.
+    """
 
     temperature: float
     calibration_photos: int
@@ -84,7 +89,7 @@ class Difference(Record):
 
 
 class TestResult(Record):
-    """None stands for a figure that was not measured: no test photos, or no training alone."""
+    """A lab's figures on its test photos. None stands for one that was not measured."""
 
     federated: Evaluation | None = None
     alone: Evaluation | None = None
@@ -103,6 +108,8 @@ class Choice(Record):
 
 
 class ClassInfo(Record):
+    """Whose photos taught a class to a lab's model, and the lab's own photos of it."""
+
     source: Source
     train: int
     validation: int
@@ -153,6 +160,7 @@ class LabOutcome(Checksummed):
 
     @property
     def exported_test(self) -> Evaluation | None:
+        """The test figures of the model that was exported."""
         return self.test.federated if self.choice.exported == "federated" else self.test.alone
 
 
@@ -164,21 +172,34 @@ class Traffic(Record):
     upload_bytes: int = 0
     download_bytes: int = 0
 
+    def plus(self, more: "Traffic") -> "Traffic":
+        """Return the sum of the totals, and the larger of the figures per round."""
+        return Traffic(
+            upload_bytes_per_round=max(self.upload_bytes_per_round, more.upload_bytes_per_round),
+            download_bytes_per_round=max(self.download_bytes_per_round, more.download_bytes_per_round),
+            upload_bytes=self.upload_bytes + more.upload_bytes,
+            download_bytes=self.download_bytes + more.download_bytes,
+        )
+
 
 class LabResult(LabOutcome, Traffic):
-    """Only a simulation knows `shares_classes_with`."""
+    """A lab's outcome and traffic, as results.json lists them. Only a simulation knows `shares_classes_with`."""
 
     shares_classes_with: list[str] | None
 
 
 class RoundSummary(Record):
-    """`summed` names the labs behind each array of weights, and `left_out` gives a reason for each of the others.
+    """What happened in one round.
+
+    `summed` names the labs behind each array of weights, and `left_out` gives a reason for each of the others.
+    `strategy` is the Flower strategy that was in charge, with its settings, or None for the default one.
+    `server_steps` is, for each backbone, the length of its step over that of the labs' mean update.
 
     `validation` is the (right, scored) count of the `counted` labs, for the weights that the round started from,
     which were those `after` an earlier round; `collapsed` means that it fell too far.
 
     A round's `fate` is "oversized" if its sum failed the check on its size, "undone" if it was taken back after a
-    collapse, and "lost" if it could not be unmasked.
+    collapse, "lost" if it could not be unmasked, and "skipped" if the strategy gave no new weights.
     """
 
     number: int
@@ -190,18 +211,29 @@ class RoundSummary(Record):
     summed: dict[str, list[str]] = {}
     counted: list[str] = []
     collapsed: bool = False
+    strategy: str | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_1(cls, data: Any) -> Any:
-        if not isinstance(data, dict) or "fate" in data:
-            return data
-        fate = "kept" if data["server_steps"] else "oversized"
-        return data | {"fate": fate, "after": data["number"] - 1}
+    def labs_in(self, key: UpdateKey) -> list[str]:
+        """Return the labs whose updates to one part of a backbone were in this round's sum."""
+        return self.summed.get(key.change, [])
+
+
+def add_round_fates(data: dict[str, Any]) -> dict[str, Any]:
+    """Migrate the `rounds` of a file of format 1, in which a round was discarded if it had no server steps."""
+    rounds = [
+        {"fate": "kept" if summary["server_steps"] else "oversized", "after": summary["number"] - 1} | summary
+        for summary in data["rounds"]
+    ]
+    return data | {"rounds": rounds}
+
+
+def strategy_of(rounds: list[RoundSummary]) -> str | None:
+    """Return the Flower strategy of a run with its settings, or None for the default one."""
+    return rounds[-1].strategy if rounds else None
 
 
 class Tuning(Record):
-    """The weights of each trial follow the order of `backbones`."""
+    """The fusions that were tried, and the one chosen. Each trial's weights follow the order of `backbones`."""
 
     trials: list[ScoredFusion]
     chosen: str
@@ -221,9 +253,11 @@ class ModelPromotion(Record):
 
 
 class Results(Stored):
-    """A simulation's results hold every lab, and a deployed lab's only itself."""
+    """A run's results. A simulation's hold every lab, and a deployed lab's only itself."""
 
-    format: int = 3
+    migrations: ClassVar[Mapping[int, Migration]] = {1: add_round_fates}
+
+    format: int = 4
     generated: bool
     plan: Plan
     recipe: Recipe
@@ -236,10 +270,11 @@ class Results(Stored):
     succession: ModelPromotion | None = None
 
     def rounds_missed(self, lab: str) -> int:
+        """Return the number of rounds that a lab was left out of."""
         return sum(lab in summary.left_out for summary in self.rounds)
 
     def mean_test_accuracy(self, fusion: str) -> float | None:
-        """Of the federated backbones under one of the fusions compared, over the labs that have test photos."""
+        """Return the federated model's accuracy under one fusion, as a mean over the labs that have test photos."""
         accuracies = [lab.test.fusions[fusion] for lab in self.labs.values() if lab.test.fusions]
         return fmean(accuracies) if accuracies else None
 
@@ -259,6 +294,7 @@ class LabSummary(Traffic):
 class ServerResults(Stored):
     """A server and its last run, of which `round` rounds are done. `run` is 0 before the first."""
 
+    format: int = 2
     address: str
     certificate_expires: datetime
     running: bool

@@ -11,78 +11,91 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.protocol import messages
 from fedleaf_common.protocol.messages import Done, Failure, Receipt
 from fedleaf_common.results import Tuning
-from fedleaf_server import fusion_tuning, rounds
+from fedleaf_server import fusion_tuning, registration, rollback, rounds
 from fedleaf_server.federation import SUMS_FOLDER, Federation, Job
-from fedleaf_server.labs.exchange import explained
+from fedleaf_server.labs.exchange import Failures, explained
 
 _LAST_CALLS = 10
 
 
 def server_app(job: Job) -> ServerApp:
+    """Return the Flower ServerApp that runs a job, or resumes it from its checkpoint."""
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        _run(Federation(job, grid))
+        federation = Federation(job, grid)
+        registration.begin(federation)
+        _train(federation)
+        tuning = federation.history.tuning or _review_and_tune(federation)
+        shutil.rmtree(job.folder / SUMS_FOLDER, ignore_errors=True)
+        _serve_models(federation, tuning)
 
     return app
 
 
-def _run(federation: Federation) -> None:
-    history, presence = federation.history, federation.presence
-    federation.begin()
-    _train(federation)
-    if history.tuning is None:
-        while not history.reviewed:
-            presence.gather(set(federation.members()))
-            _deliver(federation)
-            _review(federation)
-        history.tuning = fusion_tuning.tune(federation, _delivery(federation)[0].identity)
-        federation.save()
-    shutil.rmtree(federation.job.folder / SUMS_FOLDER, ignore_errors=True)
-    silent = Failure.SILENT.explanation
-    refused: dict[str, str] = {}
+def _train(federation: Federation) -> None:
+    history = federation.history
+    sample = federation.job.sample
+    labs = len(sample(1) if sample else history.labs)
+    done = len(history.rounds)
+    with federation.progress.bar("Federated rounds", federation.plan.rounds * labs, done * labs) as advance:
+        for round_number in range(done + 1, federation.plan.rounds + 1):
+            rounds.run_round(federation, round_number, advance)
+    if not history.learned:
+        cause = "No round's sum passed its checks"
+        if any(summary.fate == "skipped" for summary in history.rounds):
+            cause = "The strategy never gave new weights"
+        raise FedleafError(f"{cause}, so nothing was learned. Start a new run (a server: --start-over).")
+
+
+def _review_and_tune(federation: Federation) -> Tuning:
+    """Deliver the last weights until they pass their review, then tune the fusion on them."""
+    while not federation.history.reviewed:
+        federation.presence.gather(set(federation.enrolled_labs()))
+        _deliver(federation)
+        _review(federation)
+    tuning = fusion_tuning.tune(federation, _delivery(federation)[0].identity)
+    federation.history.record_tuning(tuning)
+    federation.save()
+    return tuning
+
+
+def _serve_models(federation: Federation, tuning: Tuning) -> None:
+    """Have each lab that is here, or comes soon, export its model. Then end the run."""
+    history = federation.history
+    presence = federation.presence
+    refused: Failures = {}
     for _ in range(_LAST_CALLS):
-        waiting = presence.members().keys() - {*history.finished, *refused}
+        waiting = presence.public_keys().keys() - {*history.finished, *refused}
         if not presence.await_any(waiting):
             break
-        failures = _deliver(federation, without=refused) | _finish(federation, history.tuning, without=refused)
-        refused |= {lab: why for lab, why in failures.items() if why != silent}
-    history.unfinished = {lab: refused.get(lab, silent) for lab in presence.members() if lab not in history.finished}
-    history.ended = True
+        failures = _deliver(federation, without=refused) | _finish(federation, tuning, without=refused)
+        refused |= {lab: failure for lab, failure in failures.items() if failure != Failure.SILENT}
+    unfinished = [lab for lab in presence.public_keys() if lab not in history.finished]
+    history.end(explained({lab: refused.get(lab, Failure.SILENT) for lab in unfinished}))
     federation.save()
-
-
-def _train(federation: Federation) -> None:
-    history, total, sample = federation.history, federation.plan.rounds, federation.job.sample
-    labs = len(sample(1) if sample else history.labs)
-    with federation.progress.bar("Federated rounds", total * labs, len(history.rounds) * labs) as advance:
-        for number in range(len(history.rounds) + 1, total + 1):
-            rounds.run_round(federation, number, advance)
-    if not any(summary.server_steps for summary in history.rounds):
-        raise FedleafError(
-            "No round's sum passed its checks, so nothing was learned. Start a new run (a server: --start-over)."
-        )
 
 
 def _delivery(federation: Federation) -> tuple[messages.Deliver, dict[str, dict[str, Floats]]]:
-    """What all labs get alike, and each one's offsets."""
-    alike, offsets = federation.weights()
-    return messages.Deliver(**alike, offsets={}, trained=federation.state.current.trained, contributed=()), offsets
+    """The part of the delivery that is the same for all labs, and each lab's offsets."""
+    for_all, offsets = federation.weights()
+    return messages.Deliver(**for_all, offsets={}, trained=federation.state.current.trained, contributed=()), offsets
 
 
-def _deliver(federation: Federation, without: Collection[str] = ()) -> dict[str, str]:
-    """Send the final backbones. Returns the reason for each lab that does not hold them."""
-    history, left_out = federation.history, federation.enrol()
-    (alike, offsets), requests = _delivery(federation), {}
-    kept = [summary.summed for summary in history.rounds if summary.fate == "kept"]
-    for lab in sorted(offsets.keys() & federation.presence.present().keys() - {*history.receipts, *without}):
-        contributed = tuple(n for n in history.limits if any(lab in s.get(f"projection/{n}", ()) for s in kept))
-        requests[lab] = alike.model_copy(update={"offsets": offsets[lab], "contributed": contributed})
-    left_out |= explained(federation.exchange.ask(requests, Receipt, history.receipts.__setitem__))
-    federation.name(left_out, "the final backbones")
+def _deliver(federation: Federation, without: Collection[str] = ()) -> Failures:
+    """Send the final backbones to the labs that lack them, and return why any did not take them."""
+    history = federation.history
+    failures = registration.enrol_newcomers(federation)
+    delivery, offsets = _delivery(federation)
+    requests = {
+        lab: delivery.model_copy(update={"offsets": offsets[lab], "contributed": history.contributed_by(lab)})
+        for lab in sorted(offsets.keys() & federation.presence.present().keys() - {*history.receipts, *without})
+    }
+    failures |= federation.exchange.ask(requests, Receipt, history.record_receipt)
+    federation.report_left_out(failures, "the final backbones")
     federation.save()
-    return left_out
+    return failures
 
 
 def _review(federation: Federation) -> None:
@@ -90,29 +103,30 @@ def _review(federation: Federation) -> None:
     history = federation.history
     review = messages.Review(after=history.after, delivered=_delivery(federation)[0].identity)
     labs = [lab for lab in history.receipts if history.shared_by(lab)]
-    total = fusion_tuning.sum_counts(federation, review, labs, rounds.health_layout(federation), {})
-    if total and rounds.collapsed(federation, total):
-        history.receipts = {}
-    else:
-        history.reviewed, federation.state.good = True, None
-        history.final_score = rounds.score_of(total) if total else (0, 0)
+    total, _ = fusion_tuning.sum_counts(federation, review, labs, rollback.health_layout(federation))
+    if total is None:
+        federation.state.make_final((0, 0))
+    elif not rollback.roll_back_if_collapsed(federation, total):
+        federation.state.make_final(rollback.score_of(total))
     federation.save()
 
 
-def _finish(federation: Federation, tuned: Tuning, without: Collection[str]) -> dict[str, str]:
-    history, present = federation.history, federation.presence.present()
+def _finish(federation: Federation, tuning: Tuning, without: Collection[str]) -> Failures:
+    """Tell the labs that hold the final backbones to test and export, and return why any did not."""
+    history = federation.history
+    present = federation.presence.present()
     requests = {
-        lab: messages.Finish(tuning=tuned, rounds=history.rounds, traffic=history.traffic[lab])
-        for lab in federation.members()
+        lab: messages.Finish(tuning=tuning, rounds=history.rounds, traffic=history.traffic[lab])
+        for lab in federation.enrolled_labs()
         if lab in history.receipts and lab not in (*history.finished, *without) and lab in present
     }
 
     def accept(lab: str, _: Done) -> None:
-        history.finished.append(lab)
+        history.record_export(lab)
         federation.save()
         advance()
 
     with federation.progress.bar("Testing and exporting", len(requests)) as advance:
-        left_out = explained(federation.exchange.ask(requests, Done, accept))
-    federation.name(left_out, "the export")
-    return left_out
+        failures = federation.exchange.ask(requests, Done, accept)
+    federation.report_left_out(failures, "the export")
+    return failures

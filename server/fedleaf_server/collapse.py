@@ -22,7 +22,8 @@ def judge(score: Score, earlier: Sequence[Score], noise_variance: float) -> Heal
     if not _possible(score, noise_variance):
         return "doubtful"
     best = max((s for s in earlier if _possible(s, noise_variance)), key=_accuracy, default=score)
-    drop, middle = _accuracy(best) - _accuracy(score), (_accuracy(best) + _accuracy(score)) / 2
+    drop = _accuracy(best) - _accuracy(score)
+    middle = (_accuracy(best) + _accuracy(score)) / 2
     variance = sum(middle * (1 - middle) / n + (1 + middle**2) * noise_variance / n**2 for _, n in (best, score))
     if drop > max(COLLAPSE, _DEVIATIONS * math.sqrt(variance)):
         return "collapsed"
@@ -30,8 +31,13 @@ def judge(score: Score, earlier: Sequence[Score], noise_variance: float) -> Heal
 
 
 def judge_fall(points: float) -> Health:
-    """From the mean of each lab's fall from its own best. A best over few photos is lucky, so the margin is wider."""
-    return "collapsed" if _FALL_POINTS < points <= 100 else "good" if 0 <= points <= _FALL_POINTS / 2 else "doubtful"
+    """Judge weights by how far the labs' accuracies lie under their own bests, as a mean in points.
+
+    A best over few photos is lucky, so the margin is wider than in `judge`.
+    """
+    if _FALL_POINTS < points <= 100:
+        return "collapsed"
+    return "good" if 0 <= points <= _FALL_POINTS / 2 else "doubtful"
 
 
 def _accuracy(score: Score) -> float:
@@ -39,5 +45,6 @@ def _accuracy(score: Score) -> float:
 
 
 def _possible(score: Score, noise_variance: float) -> bool:
-    (right, scored), slack = score, 5 * math.sqrt(2 * noise_variance)
+    right, scored = score
+    slack = 5 * math.sqrt(2 * noise_variance)
     return 0 < scored < 10**6 and -slack <= right <= scored + slack

@@ -1,7 +1,8 @@
 """Summing validation counts of the delivered backbones, and tuning the fusion on them."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,80 +12,111 @@ from fedleaf_common.fusion.rules import Fusion
 from fedleaf_common.protocol import messages
 from fedleaf_common.protocol.messages import Question, Receipt
 from fedleaf_common.results import Tuning
-from fedleaf_server import rounds
+from fedleaf_common.updates import COUNTS
+from fedleaf_server import rollback
 from fedleaf_server.aggregation.plain import Aggregate, Layout, LostError, Query, TooFewError
+from fedleaf_server.checkpoint import History
 from fedleaf_server.federation import Federation
+from fedleaf_server.labs.exchange import LeftOut, explained
 
 _COUNT_ATTEMPTS = 3
 
 
 def sum_counts(
-    federation: Federation, question: Question, labs: Collection[str], layout: Layout, left_out: dict[str, str]
-) -> Aggregate | None:
-    """A sum of counts over the labs that give them. The run goes on without it, so absent labs get little time."""
-    groups = {name: group for name, group in rounds.health_groups(federation).items() if name in layout}
+    federation: Federation, question: Question, labs: Collection[str], layout: Layout
+) -> tuple[Aggregate | None, LeftOut]:
+    """Return a sum of counts, or None if too few labs give them, and the labs not to ask again.
+
+    The run can go on without the sum, so absent labs get little time.
+    """
+    if not labs:
+        return None, {}
+    groups = {name: group for name, group in rollback.health_groups(federation).items() if name in layout}
+    query = Query(question.label, dict.fromkeys(sorted(labs), question), layout, layout.keys(), groups)
+    left_out: LeftOut = {}
     for _ in range(_COUNT_ATTEMPTS):
-        asked = {lab: question for lab in sorted(labs) if lab not in left_out}
-        if not asked:
-            break
-        query = Query(question.label, asked, layout, layout.keys(), groups)
-        federation.presence.gather(set(asked))
+        federation.presence.gather(set(labs))
         try:
             total = federation.aggregator.sum(query)
-            left_out |= total.left_out
-            return total
+            return total, total.left_out
         except LostError as error:
-            left_out |= error.left_out
-            break
+            return None, error.left_out
         except TooFewError as error:
-            reasons = error.left_out
-            if not reasons:
+            left_out = error.left_out
+            if not left_out:
                 break
-    else:
-        left_out |= reasons
-    return None
+    return None, left_out
 
 
 def tune(federation: Federation, delivered: str) -> Tuning:
-    """Over the labs that have the most common list of members. The others choose a fusion by themselves."""
-    history, batches = federation.history, []
-    able = {lab: receipt for lab, receipt in sorted(history.receipts.items()) if receipt.tunes}
-    kinds = Counter((able or history.receipts).values()) or Counter(
-        [Receipt(tunes=False, members=tuple(history.limits))]
-    )
-    kind = kinds.most_common(1)[0][0]
-    backbones, labs = kind.members, [lab for lab, receipt in able.items() if receipt == kind]
-    left_out: dict[str, str] = {}
-    counted: list[list[str]] = []
+    """Return the fusion that does best on the summed validation counts, with all that were tried.
 
-    def summed(question: Question, *shape: int) -> Integers:
-        asked = counted[0] if counted else labs
-        total = sum_counts(federation, question, asked, {"counts": (np.int64, shape)}, left_out)
-        advance()
-        usable = total is not None and bool(total.counted) and total.arrays["counts"].min() >= 0
-        counted.append(total.counted if total and usable else [])
-        return total.arrays["counts"] if total and usable else np.zeros(shape, np.int64)
-
-    def score(candidates: list[Fusion]) -> Integers:
-        batches.append(len(candidates))
-        question = messages.ScoreFusions(delivered=delivered, number=len(batches), candidates=tuple(candidates))
-        return summed(question, len(candidates), len(selection.COUNT_COLUMNS))
-
-    def score_over_same_labs(candidates: list[Fusion]) -> Integers | None:
-        counts = score(candidates)
-        return counts if counted[-1] == counted[-2] else None
-
+    It is tuned over the labs that have the most common list of members. The others choose a fusion by themselves.
+    """
+    receipt, labs = _commonest_ensemble(federation.history)
     with federation.progress.bar("Tuning the fusion", tuning.MAX_EXCHANGES) as advance:
-        sums = summed(messages.ScoreMembers(delivered=delivered), len(backbones), selection.MEMBER_COLUMNS)
-        fixed = selection.fixed_candidates(backbones, sums)
-        trials = selection.trials_of(fixed, score(list(fixed.values())))
-        trials += tuning.tune_weights(trials, score_over_same_labs, kind.fusion, federation.plan.seed)
-    federation.name(left_out, "fusion tuning")
+        scorer = _Scorer(federation, delivered, labs, advance)
+        fixed = selection.fixed_candidates(receipt.members, scorer.score_members(len(receipt.members)))
+        trials = selection.trials_of(fixed, scorer.score_fusions(list(fixed.values())))
+        trials += tuning.tune_weights(trials, scorer.score_comparably, receipt.fusion, federation.plan.seed)
+    federation.report_left_out(scorer.left_out, "fusion tuning")
     return Tuning(
         trials=trials,
-        chosen=selection.choose(trials, kind.fusion.rule).name,
-        exchanges=1 + len(batches),
-        candidates=sum(batches),
-        left_out=left_out,
-        backbones=list(backbones),
+        chosen=selection.choose(trials, receipt.fusion.rule).name,
+        exchanges=len(scorer.counted),
+        candidates=sum(scorer.batch_sizes),
+        left_out=explained(scorer.left_out),
+        backbones=list(receipt.members),
     )
+
+
+def _commonest_ensemble(history: History) -> tuple[Receipt, list[str]]:
+    """The receipt that most labs gave, and those of them that have validation counts to give."""
+    able = {lab: receipt for lab, receipt in sorted(history.receipts.items()) if receipt.tunes}
+    receipts = list((able or history.receipts).values()) or [Receipt(tunes=False, members=tuple(history.limits))]
+    commonest = Counter(receipts).most_common(1)[0][0]
+    return commonest, [lab for lab, receipt in able.items() if receipt == commonest]
+
+
+@dataclass
+class _Scorer:
+    """Asks labs for the counts of one tuning. `counted` names the labs behind each sum so far."""
+
+    federation: Federation
+    delivered: str
+    labs: list[str]
+    advance: Callable[[], None]
+    counted: list[list[str]] = field(default_factory=list)
+    batch_sizes: list[int] = field(default_factory=list)
+    left_out: LeftOut = field(default_factory=dict)
+
+    def score_members(self, members: int) -> Integers:
+        """Return a row of counts for each member. Only the labs in this sum are asked again."""
+        counts = self._sum(messages.ScoreMembers(delivered=self.delivered), members, selection.MEMBER_COLUMNS)
+        self.labs = self.counted[-1]
+        return counts
+
+    def score_fusions(self, candidates: list[Fusion]) -> Integers:
+        """Return a row of counts for each candidate."""
+        self.batch_sizes.append(len(candidates))
+        question = messages.ScoreFusions(
+            delivered=self.delivered, number=len(self.batch_sizes), candidates=tuple(candidates)
+        )
+        return self._sum(question, len(candidates), len(selection.COUNT_COLUMNS))
+
+    def score_comparably(self, candidates: list[Fusion]) -> Integers | None:
+        """Return the candidates' counts, or None if they come from other labs than the last sum did."""
+        counts = self.score_fusions(candidates)
+        return counts if self.counted[-1] == self.counted[-2] else None
+
+    def _sum(self, question: Question, *shape: int) -> Integers:
+        """The summed counts, or zeros if there are none to use."""
+        asked = [lab for lab in self.labs if lab not in self.left_out]
+        total, left_out = sum_counts(self.federation, question, asked, {COUNTS: (np.int64, shape)})
+        self.left_out |= left_out
+        self.advance()
+        if total is None or not total.counted or total.arrays[COUNTS].min() < 0:
+            self.counted.append([])
+            return np.zeros(shape, np.int64)
+        self.counted.append(total.counted)
+        return total.arrays[COUNTS]

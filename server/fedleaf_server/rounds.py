@@ -1,115 +1,86 @@
-"""One round: sum the labs' changes, check the sum, and apply it or go back to the last good weights."""
+"""One round: sum the labs' updates, check the sum, then take the strategy's step or go back to good weights."""
 
-import itertools
 from collections.abc import Callable, Collection
-from typing import get_args
 
 import numpy as np
 
 from fedleaf_common import schedule, updates
+from fedleaf_common.arrays import Integers
 from fedleaf_common.classes import names
 from fedleaf_common.protocol import messages
 from fedleaf_common.protocol.messages import Failure
 from fedleaf_common.results import RoundSummary
-from fedleaf_server import collapse
-from fedleaf_server.aggregation import fedavg
-from fedleaf_server.aggregation.plain import Aggregate, Layout, LostError, Query, TooFewError
+from fedleaf_common.updates import UpdateKey
+from fedleaf_server import registration, rollback
+from fedleaf_server.aggregation.decoding import RoundUpdates
+from fedleaf_server.aggregation.plain import Layout, LostError, Query, TooFewError
 from fedleaf_server.checkpoint import Backbones
 from fedleaf_server.federation import Federation
+from fedleaf_server.labs.exchange import Failures, LeftOut, explained
 
 
-def run_round(federation: Federation, number: int, advance: Callable[[], None]) -> None:
-    """Ask until enough labs answer, then store the round. Labs that failed are not asked again if the rest suffice."""
-    history, presence, label = federation.history, federation.presence, f"round {number}"
-    failed: dict[str, str] = {}
-    for failures in itertools.count(1):
+def run_round(federation: Federation, round_number: int, advance: Callable[[], None]) -> None:
+    """Train one round and store it. `advance` is called as each lab's update arrives."""
+    label = f"round {round_number}"
+    try:
+        sent, left_out = _collect(federation, round_number, label, advance)
+    except LostError as error:
+        federation.progress.note(f"Round {round_number} is lost: too few of its labs could unmask it.")
+        left_out = error.left_out
+        summary = RoundSummary(number=round_number, left_out={}, server_steps={}, validation=(0, 0), fate="lost")
+    else:
+        summary = _check_and_apply(federation, sent)
+    federation.report_left_out(left_out, label)
+    federation.history.record_round(
+        summary.model_copy(update={"left_out": explained(left_out), "strategy": federation.rule.description})
+    )
+    federation.save()
+    federation.aggregator.forget(label)
+    federation.job.on_round(round_number, federation.state.current.offsets)
+
+
+def _collect(
+    federation: Federation, round_number: int, label: str, advance: Callable[[], None]
+) -> tuple[RoundUpdates, LeftOut]:
+    """Ask until enough labs answer. Labs that failed are not asked again if the rest suffice."""
+    presence = federation.presence
+    failed: LeftOut = {}
+    attempt = 0
+    while True:
+        attempt += 1
         unenrolled = {} if federation.aggregator.begun(label) else _await_quorum(federation, label)
-        query, request = _query(federation, number, failed, advance)
+        query, request = _query(federation, round_number, failed, advance)
+        federation.rule.begin_round(round_number, federation.state.current, list(query.questions))
         try:
             with federation.exchange.one_round():
                 total = federation.aggregator.sum(query)
-            summary = _settle(federation, request, total, unenrolled | failed | total.left_out)
-            break
-        except LostError as error:
-            federation.progress.note(f"Round {number} is lost: too few of its labs could unmask it.")
-            summary = RoundSummary(
-                number=number, left_out=error.left_out, server_steps={}, validation=(0, 0), fate="lost"
-            )
-            break
+            return RoundUpdates(request, total, federation.history), {**unenrolled, **failed, **total.left_out}
+        except LostError:
+            raise
         except TooFewError as error:
             failed |= error.left_out
             rest = query.questions.keys() & presence.present().keys() - failed.keys()
             if not error.left_out or len(rest) < presence.quorum:
-                federation.name(unenrolled | failed, label)
-                hint = " If labs need longer, raise --deadline." * (Failure.SILENT.explanation in failed.values())
-                hint = hint if failed else " A sum needs three labs, unless all join with --allow-two-labs."
-                presence.wait(f"Too few labs completed {label}.{hint}", failures=failures)
+                federation.report_left_out({**unenrolled, **failed}, label)
+                presence.wait(f"Too few labs completed {label}.{_advice(failed)}", failures=attempt)
                 failed = {}
-    federation.name(summary.left_out, label)
-    history.rounds.append(summary)
-    federation.save()
-    federation.aggregator.forget(label)
-    federation.job.on_round(number, federation.state.current.offsets)
 
 
-def health_layout(federation: Federation) -> Layout:
-    """The arrays by which weights are judged."""
-    layout: Layout = {"validation": (np.int64, (2,))}
-    if "fall" in health_groups(federation):
-        layout["fall"] = (np.int64, (1,))
-    return layout
+def _advice(failed: LeftOut) -> str:
+    if not failed:
+        return " A sum needs three labs, unless all join with --allow-two-labs."
+    if Failure.SILENT in failed.values():
+        return " If labs need longer, raise --deadline."
+    return ""
 
 
-def health_groups(federation: Federation) -> dict[str, list[str]]:
-    """The labs that give their fall. One that masks its values, or has a privacy budget, gives only its counts."""
-    if federation.job.masked:
-        return {}
-    return {"fall": [lab for lab, enrolled in federation.history.labs.items() if not enrolled.profile.noise]}
-
-
-def collapsed(federation: Federation, total: Aggregate) -> bool:
-    """Judge the current weights by their summed score. Remember them if good, and take them back if they collapsed."""
-    state, history = federation.state, federation.history
-    if history.after == history.good_after:
-        return False
-    health = _health(federation, total)
-    if health == "good":
-        state.good, history.good_after = state.current, history.after
-    if health != "collapsed" or state.good is None or history.good_after is None:
-        return False
-    state.current = state.good
-    history.rounds = [
-        s.model_copy(update={"fate": "undone"}) if s.number > history.good_after and s.fate == "kept" else s
-        for s in history.rounds
-    ]
-    back = f"after round {history.good_after}" if history.good_after else "that the run began with"
-    federation.progress.note(f"The summed validation score collapsed. Going back to the weights {back}.")
-    return True
-
-
-def _health(federation: Federation, total: Aggregate) -> collapse.Health:
-    """Judge the weights by the same labs' earlier counts, or else by any labs'.
-
-    The counts of sampled labs differ with the labs, however good the weights. So they are judged by each lab's own
-    fall, or where labs give none, against the same labs only.
-    """
-    history, sampled = federation.history, federation.job.sample is not None
-    if sampled and (falls := total.summed.get("fall")):
-        return collapse.judge_fall(int(total.arrays["fall"][0]) / len(falls))
-    sound = [summary for summary in history.rounds if summary.validation[1] > 0 and not summary.collapsed]
-    alike = [summary for summary in sound if summary.counted == total.counted]
-    if not total.counted or (sampled and sound and not alike):
-        return "doubtful"
-    earlier = alike or sound
-    noise = sum(history.labs[lab].profile.noise ** 2 for lab in total.counted)
-    return collapse.judge(score_of(total), [summary.validation for summary in earlier], noise)
-
-
-def _await_quorum(federation: Federation, label: str) -> dict[str, str]:
-    presence, history = federation.presence, federation.history
+def _await_quorum(federation: Federation, label: str) -> Failures:
+    """Wait until enough labs are here, and return why any newcomer could not be enrolled."""
+    presence = federation.presence
     while True:
-        unenrolled, present = federation.enrol(), presence.present()
-        sharing = [lab for lab in federation.members() if history.shared_by(lab)]
+        unenrolled = registration.enrol_newcomers(federation)
+        present = presence.present()
+        sharing = [lab for lab in federation.enrolled_labs() if federation.history.shared_by(lab)]
         here = [lab for lab in sharing if lab in present]
         needed = presence.quorum
         if len(here) >= needed:
@@ -120,83 +91,86 @@ def _await_quorum(federation: Federation, label: str) -> dict[str, str]:
 
 
 def _query(
-    federation: Federation, number: int, without: Collection[str], advance: Callable[[], None]
+    federation: Federation, round_number: int, without: Collection[str], advance: Callable[[], None]
 ) -> tuple[Query, messages.Train]:
-    history, lr_scale = federation.history, schedule.lr_scale(number, federation.plan.rounds)
-    alike, offsets = federation.weights()
-    sampled = federation.job.sample(number) if federation.job.sample else history.labs
+    """The round's query, and the part of its request that is the same for all labs."""
+    history = federation.history
+    lr_scale = schedule.lr_scale(round_number, federation.plan.rounds)
+    for_all, offsets = federation.weights()
+    sampled = federation.job.sample(round_number) if federation.job.sample else history.labs
     request = messages.Train(
-        **alike,
+        **for_all,
         offsets={},
-        number=number,
+        number=round_number,
         limits={name: reach * lr_scale for name, reach in history.limits.items()},
         levels=updates.levels_for(sum(history.labs[lab].profile.weight for lab in sampled if lab in history.labs)),
     )
-    layout: Layout = {**health_layout(federation), "trained": (np.int16, (names.SKETCH_SLOTS,))}
-    groups = health_groups(federation)
-    for name in history.limits:
-        for part, span in history.pins[name].parts.items():
-            array = f"{part}/{name}"
-            layout |= {array: (updates.INTEGER, (span.stop - span.start,)), f"energy/{array}": (np.int64, (1,))}
-            groups[array] = groups[f"energy/{array}"] = history.holders(name, part)
-    # Labs that can later tune together are asked side by side, which puts them in the same circles.
+    # Labs that can later tune the fusion together are asked side by side, so that their counts are summed together.
     kinds = {lab: (history.labs[lab].profile.noise > 0, history.labs[lab].profile.members) for lab in offsets}
     asked = set(sampled) - set(without)
     labs = [lab for lab in sorted(kinds, key=kinds.__getitem__) if history.shared_by(lab) and lab in asked]
     variants = {tuple(own): request.model_copy(update={"offsets": own}) for own in offsets.values()}
-    questions = {lab: variants[tuple(offsets[lab])] for lab in labs}
-    needs = [f"projection/{name}" for name in history.limits]
-    return Query(request.label, questions, layout, needs, groups, federation.presence.quorum, advance), request
+    layout, groups = _arrays_to_sum(federation)
+    query = Query(
+        label=request.label,
+        questions={lab: variants[tuple(offsets[lab])] for lab in labs},
+        layout=layout,
+        needs=[UpdateKey("projection", name).change for name in history.limits],
+        groups=groups,
+        quorum=federation.presence.quorum,
+        advance=advance,
+        keep_each=federation.rule.needs_each_update,
+    )
+    return query, request
 
 
-def _settle(
-    federation: Federation, request: messages.Train, total: Aggregate, left_out: dict[str, str]
-) -> RoundSummary:
+def _arrays_to_sum(federation: Federation) -> tuple[Layout, dict[str, list[str]]]:
+    """The type and shape of each array in a round's sum, and the labs that have each of those that are no counts."""
     history = federation.history
-    sums = {name: parts for name in history.limits if (parts := _parts(federation, total, name))}
+    layout: Layout = {**rollback.health_layout(federation), updates.TRAINED: (np.int16, (names.SKETCH_SLOTS,))}
+    groups = rollback.health_groups(federation)
+    for key in history.update_keys:
+        span = history.pins[key.backbone].parts[key.part]
+        layout[key.change] = (updates.INTEGER, (span.stop - span.start,))
+        layout[key.energy] = (np.int64, (1,))
+        groups[key.change] = groups[key.energy] = history.holders(key)
+    return layout, groups
+
+
+def _check_and_apply(federation: Federation, sent: RoundUpdates) -> RoundSummary:
+    """Decide a round's fate: discard its sum, roll back, or take the strategy's step."""
+    total = sent.total
+    round_number = sent.request.number
+    energies = {key.energy for key in sent.keys}
     summary = RoundSummary(
-        number=request.number,
-        left_out=left_out,
+        number=round_number,
+        left_out={},
         server_steps={},
         validation=(0, 0),
         fate="oversized",
-        after=request.after,
-        summed={array: labs for array, labs in total.summed.items() if not array.startswith("energy/")},
+        after=sent.request.after,
+        summed={array: labs for array, labs in total.summed.items() if array not in energies},
     )
-    sized = ((list(parts.values()), history.pins[name].length) for name, parts in sums.items())
-    if not all(fedavg.plausible(parts, levels=request.levels, size=size) for parts, size in sized):
-        federation.progress.note(f"Round {request.number} is discarded: its sum is larger than clipping allows.")
+    if not sent.are_plausible():
+        federation.progress.note(f"Round {round_number} is discarded: its sum is larger than clipping allows.")
         return summary
-    summary = summary.model_copy(update={"validation": score_of(total), "counted": total.counted})
-    if collapsed(federation, total):
+    summary = summary.model_copy(update={"validation": rollback.score_of(total), "counted": total.counted})
+    if rollback.roll_back_if_collapsed(federation, total):
         return summary.model_copy(update={"fate": "undone", "collapsed": True})
-    current, steps = federation.state.current, {}
-    offsets = dict(current.offsets)
-    for name, parts in sums.items():
-        steps[name] = fedavg.server_step(list(parts.values()), at_most=federation.plan.max_server_step)
-        offsets[name] = offsets[name].copy()
-        for part, summed in parts.items():
-            mean = fedavg.weighted_mean(summed, levels=request.levels, limit=request.limits[name])
-            offsets[name][history.pins[name].parts[part]] += np.float32(steps[name]) * mean
+    current = federation.state.current
+    step = federation.rule.step(sent, current)
+    if sent.keys and not step.offsets:
+        federation.progress.note(f"Round {round_number} is skipped: the strategy gave no new weights.")
+        federation.state.advance(Backbones(current.offsets, current.trained, step.strategy_state))
+        return summary.model_copy(update={"fate": "skipped"})
+    trained = _classes_trained(sent, current)
+    federation.state.advance(Backbones(current.offsets | step.offsets, trained, step.strategy_state))
+    return summary.model_copy(update={"fate": "kept", "server_steps": step.server_steps})
+
+
+def _classes_trained(sent: RoundUpdates, current: Backbones) -> Integers:
+    """The Bloom filter of trained classes, with this round's if it trained every backbone that the filter covers."""
     trained = current.trained.copy()
-    if total.counted and sums.keys() >= set(request.naming):
-        trained[total.arrays["trained"] != 0] = 1
-    federation.state.current = Backbones(offsets, trained)
-    return summary.model_copy(update={"fate": "kept", "server_steps": steps})
-
-
-def _parts(federation: Federation, total: Aggregate, backbone: str) -> dict[messages.Part, fedavg.Summed]:
-    return {
-        part: fedavg.Summed(
-            change=total.arrays[array],
-            energy=int(total.arrays[f"energy/{array}"][0]),
-            weight=sum(federation.history.labs[lab].profile.weight for lab in total.summed[array]),
-        )
-        for part in get_args(messages.Part)
-        if (array := f"{part}/{backbone}") in total.summed
-    }
-
-
-def score_of(total: Aggregate) -> collapse.Score:
-    right, scored = total.arrays["validation"].tolist() if total.counted else (0, 0)
-    return right, scored
+    if sent.total.counted and {key.backbone for key in sent.keys} >= set(sent.request.naming):
+        trained[sent.total.arrays[updates.TRAINED] != 0] = 1
+    return trained

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedleaf_common import updates
-from fedleaf_server.aggregation import fedavg
+from fedleaf_server.aggregation import decoding
+from fedleaf_server.strategies import scaled_fedavg
 
 
 def summed(changes, weights, limit=100, levels=100):
@@ -12,13 +13,13 @@ def summed(changes, weights, limit=100, levels=100):
         updates.encode(np.array(change, np.float32), limit=limit, levels=levels, weight=weight)
         for change, weight in zip(changes, weights, strict=True)
     ]
-    return fedavg.Summed(np.sum(encoded, 0, np.int16), sum(map(updates.energy, encoded, weights)), sum(weights))
+    return decoding.Summed(np.sum(encoded, 0, np.int16), sum(map(updates.energy, encoded, weights)), sum(weights))
 
 
 def test_the_mean_is_weighted():
     total = summed([[1, 2, -6], [4, 8, 0]], weights=[1, 2])
     assert total.change.tolist() == [9, 18, -6]
-    assert fedavg.weighted_mean(total, levels=100, limit=100).tolist() == pytest.approx([3, 6, -2])
+    assert decoding.weighted_mean(total, levels=100, limit=100).tolist() == pytest.approx([3, 6, -2])
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ def test_the_mean_is_weighted():
 )
 def test_server_step(changes, step):
     total = summed(changes, [1] * len(changes))
-    assert fedavg.server_step([total], at_most=4) == pytest.approx(step)
+    assert scaled_fedavg.server_step([total], at_most=4) == pytest.approx(step)
 
 
 def test_a_lab_clips_single_weights_and_the_whole_change():
@@ -53,14 +54,14 @@ def test_honest_sums_never_overflow_and_pass_the_check(weights, scale):
     levels = updates.levels_for(sum(weights))
     total = summed(changes, weights, limit=1, levels=levels)
     assert total.change[0] > 0
-    assert fedavg.plausible([total], levels=levels, size=40)
+    assert decoding.plausible([total], levels=levels, size=40)
 
 
 @pytest.mark.parametrize(("total", "energy"), [([90] * 4, 32400), ([20] * 4, 10), ([101] + [0] * 99, 10201)])
 def test_sums_that_clipping_cannot_give_fail_the_check(total, energy):
-    assert not fedavg.plausible([fedavg.Summed(np.array(total, np.int16), energy, 1)], levels=100, size=len(total))
+    assert not decoding.plausible([decoding.Summed(np.array(total, np.int16), energy, 1)], levels=100, size=len(total))
 
 
 def test_a_part_may_hold_all_of_a_backbones_change():
-    part = fedavg.Summed(np.full(4, 90, np.int16), 32400, 1)
-    assert fedavg.plausible([part], levels=100, size=100)
+    part = decoding.Summed(np.full(4, 90, np.int16), 32400, 1)
+    assert decoding.plausible([part], levels=100, size=100)

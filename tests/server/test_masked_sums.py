@@ -118,7 +118,7 @@ def test_a_sum_left_under_the_masks_of_protocol_1_is_asked_again_or_lost_but_nev
 
 
 def test_a_sum_that_was_unmasked_under_protocol_1_is_used(tmp_path):
-    with patch.object(rounds, "_settle", side_effect=KilledError), pytest.raises(KilledError):
+    with patch.object(rounds, "_check_and_apply", side_effect=KilledError), pytest.raises(KilledError):
         Scripted(tmp_path, labs_named("abc"), masked=True).coordinate()
     rewrite_in_format_1(tmp_path)
     state = Scripted(tmp_path, labs_named("abc"), masked=True).coordinate()

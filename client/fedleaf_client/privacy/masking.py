@@ -16,6 +16,7 @@ from fedleaf_common.protocol.messages import Contribution, Failure, LabError, Qu
 from fedleaf_common.secure_sum.participant import Participant, ProtocolError
 from fedleaf_common.secure_sum.terms import Terms
 from fedleaf_common.storage import files
+from fedleaf_common.updates import UpdateKey
 
 MAX_CANDIDATES = 500
 """The fusion candidates that a lab scores in a run. The server's search asks for under 400."""
@@ -25,14 +26,15 @@ Accept = Callable[[Mapping[str, str]], dict[str, str]]
 
 _STATE_FILE = "masking.json"
 _ANSWER_FILE = "masked-answer.safetensors"
-_COUNTS = {"trained", "validation", "counts"}
+_COUNTS = {updates.TRAINED, updates.VALIDATION, updates.COUNTS}
 
 
 class _State(files.Checksummed, frozen=False):
     """What a lab remembers of its sums. `participant` is its side of the current one, opened under `protocol`.
 
     `spent` marks the answers that the lab agreed to have unmasked, and `pending` those in the current sum.
-    The lab is bound to `circle` for as long as the photos that it counts keep the digest `basis`.
+    `circle` is the fixed group of labs whose validation counts are only ever summed together. The lab keeps it
+    for as long as the photos that it counts keep the digest `basis`.
     """
 
     format: int = 2
@@ -44,9 +46,14 @@ class _State(files.Checksummed, frozen=False):
     circle: tuple[str, ...] = ()
     basis: str = ""
 
+    def switch_to(self, participant: Participant | None) -> None:
+        """Drop the current sum with its secrets, for a new one or for none."""
+        self.participant = participant
+        self.pending = []
+
 
 class _Answer(files.Stored):
-    """Stored with the masked arrays of the last contribution: the digests of its terms and of its question."""
+    """The digests of the last contribution's terms and question, stored with its masked arrays."""
 
     terms: str
     subject: str
@@ -58,51 +65,58 @@ class Masker:
     def __init__(
         self, home: Path, *, lab: str, run_id: str, seed: int, basis: str, min_labs: int, accept: Accept
     ) -> None:
-        self.min_labs, self.key = min_labs, lab_key(home)
-        self._lab, self._run_id, self._seed, self._accept = lab, run_id, seed, accept
+        self.min_labs = min_labs
+        self.key = lab_key(home)
+        self._lab = lab
+        self._run_id = run_id
+        self._seed = seed
+        self._accept = accept
         self._path = home / _STATE_FILE
         self._answer_path = home / _ANSWER_FILE
         self._state = files.load(_State, self._path) if self._path.exists() else _State()
         if basis != self._state.basis:
-            self._state.circle, self._state.basis = (), basis
+            self._state.circle = ()
+            self._state.basis = basis
         if not self._may_resume_sum():
-            self._state.participant, self._state.pending = None, []
+            self._state.switch_to(None)
         self._state.protocol = PROTOCOL
 
     def open(self, request: messages.Open, weight: int, *, names_classes: bool = True) -> messages.Offered:
-        """A new sum destroys the secrets of the last, so a sum that was given up can never be unmasked later."""
-        state, peers = self._state, {lab: key for lab, key in request.keys.items() if lab != self._lab}
+        """Return the lab's offer for a new sum. The last sum's secrets are destroyed, so it can never be unmasked."""
+        state = self._state
+        peers = {lab: key for lab, key in request.keys.items() if lab != self._lab}
         keys = self._accept(peers) | {self._lab: identity.public_pem(self.key)}
         with self._step():
-            state.participant, state.pending = (
-                Participant(lab=self._lab, run=self._run_id, sum_id=request.sum_id, keys=keys),
-                [],
-            )
-            offer = state.participant.open(
+            state.switch_to(Participant(lab=self._lab, run=self._run_id, sum_id=request.sum_id, keys=keys))
+            offer = self._participant.open(
                 self.key, weight=weight, min_labs=self.min_labs, circle=state.circle, names_classes=names_classes
             )
         return messages.Offered(offer=offer, distrusted=sorted(peers.keys() - keys.keys()))
 
     def share(self, request: messages.Share) -> messages.Shares:
+        """Return the shares of the lab's secrets, each sealed for one peer."""
         with self._step():
             return messages.Shares(shares=self._participant.share(request.terms))
 
     def contribute(self, question: Question, answer: Callable[[], Contribution]) -> Contribution:
-        """The masked answer. Asked again in the same sum, the lab sends the same bytes, and computes nothing anew."""
+        """Return the masked answer. Asked again in the same sum, the lab sends the same bytes, computing nothing."""
         with self._step():
             if self._participant.subject is not None:
                 return Contribution(arrays=self._stored_answer(question))
             terms = self._participant.receive(question.packets)
-        state, marks = self._state, self._marks(question, terms)
+        state = self._state
+        marks = self._marks(question, terms)
         self._admit(question, terms, marks)
         arrays = answer().arrays
         if set(terms.counts) != arrays.keys() & _COUNTS:
             raise LabError(Failure.POLICY, "The server asked for counts without the mask that guards them.")
-        if isinstance(question, messages.Train) and "trained" in arrays and not self._filter_has_cover(question, terms):
-            arrays = arrays | {"trained": np.zeros_like(arrays["trained"])}
+        exposed = isinstance(question, messages.Train) and not self._filter_has_cover(question, terms)
+        if exposed and updates.TRAINED in arrays:
+            arrays = arrays | {updates.TRAINED: np.zeros_like(arrays[updates.TRAINED])}
         with self._step():
             masked = dict(sorted(self._participant.contribute(arrays, question.subject).items()))
-            state.pending, state.circle = marks, terms.circle_of(self._lab) or state.circle
+            state.pending = marks
+            state.circle = terms.circle_of(self._lab) or state.circle
             if isinstance(question, messages.ScoreFusions):
                 state.candidates[f"{marks[0]} {question.subject}"] = len(question.candidates)
             # Before the state: until that says that the masks are used, nothing has left and the lab may answer afresh.
@@ -110,12 +124,14 @@ class Masker:
         return Contribution(arrays=masked)
 
     def confirm(self, request: messages.Confirm) -> messages.Signature:
+        """Return the lab's signature on the labs in the sum. From here on, its answer counts as spent."""
         with self._step():
             signature = self._participant.confirm(self.key, request.survivors)
             self._spend()
         return messages.Signature(signature=signature)
 
     def unmask(self, request: messages.Unmask) -> messages.Shares:
+        """Return the shares with which the server takes the masks off the total."""
         state = self._state
         with self._step():
             participant = self._participant
@@ -127,8 +143,9 @@ class Masker:
         return messages.Shares(shares=shares)
 
     def close(self) -> None:
+        """Destroy the secrets and the stored answer of the last sum."""
         with self._step():
-            self._state.participant, self._state.pending = None, []
+            self._state.switch_to(None)
         self._answer_path.unlink(missing_ok=True)
 
     def _may_resume_sum(self) -> bool:
@@ -167,7 +184,8 @@ class Masker:
         """
         marks = [f"{self._run_id} {question.label}"]
         if isinstance(question, messages.Train):
-            asked = {array.rpartition("/")[2] for array, labs in terms.groups.items() if self._lab in labs}
+            keys = (UpdateKey.of(array) for array, labs in terms.groups.items() if self._lab in labs)
+            asked = {key.backbone for key in keys if key}
             own = [name for name in question.pins if name in asked]
             starts = (ascii((self._seed, question.number, question.pins[n], question.digests.get(n))) for n in own)
             marks += [hashlib.sha256(start.encode()).hexdigest() for start in starts]
@@ -180,7 +198,7 @@ class Masker:
 
         If one could be made to leave its filter out, two totals would differ by that lab's classes.
         """
-        groups = [terms.groups.get(f"projection/{name}", ()) for name in question.naming]
+        groups = [terms.groups.get(UpdateKey("projection", name).change, ()) for name in question.naming]
         naming = [lab for lab in terms.circle_of(self._lab) if terms.offers[lab].names_classes]
         return len(naming) >= terms.floor and all(lab in group for group in groups for lab in naming)
 

@@ -11,13 +11,18 @@ from fedleaf_common.storage.files import Record, Stored
 PROTOCOL = 2
 """Raised with any change to a message, to a mask, or to a record whose digest both sides compute."""
 PROTOCOL_HEADER = "fedleaf-protocol"
-HELLO_PATH, ENROL_PATH, STANDING_PATH = "/fedleaf/hello", "/fedleaf/enrol", "/fedleaf/standing"
+HELLO_PATH = "/fedleaf/hello"
+ENROL_PATH = "/fedleaf/enrol"
+STANDING_PATH = "/fedleaf/standing"
 CLASSES_PATH = "/fedleaf/classes"
 MAX_CLOCK_ERROR_S = 300
 
 
 class Invite(Stored):
-    """`certificate` is that of the server's own authority, and the only one that the lab will trust."""
+    """The file that lets one lab enrol, once.
+
+    `certificate` is that of the server's own authority, and the only one that the lab will trust.
+    """
 
     lab: Printable
     host: str = Field(pattern=r"^[A-Za-z0-9.:_-]+$")
@@ -28,11 +33,12 @@ class Invite(Stored):
 
     @property
     def address(self) -> str:
+        """The server's HOST:PORT."""
         return address_of(self.host, self.port)
 
 
 class Hello(Record, extra="ignore"):
-    """The one answer that every release must be able to read."""
+    """The server's protocol, release and clock: the one answer that every release must be able to read."""
 
     protocol: int
     version: Printable
@@ -40,7 +46,7 @@ class Hello(Record, extra="ignore"):
 
 
 class Application(Record):
-    """The lab's public key is in the request's signed headers."""
+    """A lab's request to enrol. Its public key is in the request's signed headers."""
 
     token: str
 
@@ -56,7 +62,7 @@ class RunConfig(Record):
 
 
 class LabStatus(Record):
-    """`begun` means that the run counts on the profile which this lab gave."""
+    """Where a lab stands in the current run. `begun` means that the run counts on the profile which this lab gave."""
 
     lab: Printable
     briefing: RunConfig
@@ -80,10 +86,13 @@ class Refusal(StrEnum):
 
 
 class RefusedError(Exception):
+    """The gateway turned a request away."""
+
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.value)
         self.refusal = refusal
 
 
 def address_of(host: str, port: int) -> str:
+    """Return HOST:PORT, with an IPv6 address in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

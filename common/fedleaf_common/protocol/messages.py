@@ -8,7 +8,7 @@ lab's photos or classes. Every array in a reply is made of integers and is only 
 import hashlib
 import math
 from enum import IntEnum
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,9 @@ from fedleaf_common.results import RoundSummary, Traffic, Tuning
 from fedleaf_common.secure_sum.terms import Offer, Terms
 from fedleaf_common.storage.files import Record
 from fedleaf_common.updates import MAX_LAB_WEIGHT, MAX_LABS
+from fedleaf_common.updates import Part as Part
 
 Vector = Annotated[NDArray[Any], InstanceOf[np.ndarray]]
-Part = Literal["tail", "projection"]
 Printable = Annotated[str, Field(pattern=r"^\P{Cc}+$")]
 Plain = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]{1,128}$")]
 
@@ -44,6 +44,7 @@ class Failure(IntEnum):
 
     @property
     def explanation(self) -> str:
+        """The reason in words, to follow "Lab north is left out of round 3:"."""
         return {
             Failure.INTERNAL: "it met an error",
             Failure.DIVERGED: "its training diverged",
@@ -60,7 +61,7 @@ class Failure(IntEnum):
 
 
 class LabError(Exception):
-    """Stops one lab's part in one exchange. The detail stays where it was raised."""
+    """An error that stops one lab's part in one exchange. The detail stays where it was raised."""
 
     def __init__(self, failure: Failure, detail: str = "") -> None:
         super().__init__(detail or failure.explanation)
@@ -77,15 +78,23 @@ class BackboneSpec(Record):
 
     @property
     def length(self) -> int:
-        """The trained tensors travel end to end in one vector, in the order of `shapes`."""
+        """The number of trained weights. They travel end to end in one vector, in the order of `shapes`."""
         return sum(math.prod(shape) for shape in self.shapes.values())
 
     @property
     def parts(self) -> dict[Part, slice]:
-        """Summed apart, because a lab under differential privacy trains the projection alone."""
-        cut = sum(math.prod(shape) for name, shape in self.shapes.items() if not name.startswith("projection."))
+        """Where the tail and the projection lie in that vector.
+
+        They are summed apart, because a lab under differential privacy trains the projection alone.
+        """
+        cut = sum(math.prod(shape) for name, shape in self.shapes.items() if self.part_of(name) == "tail")
         parts: dict[Part, slice] = {"tail": slice(0, cut), "projection": slice(cut, self.length)}
         return {part: span for part, span in parts.items() if span.stop > span.start}
+
+    @staticmethod
+    def part_of(tensor: str) -> Part:
+        """Return the part that a trained tensor belongs to."""
+        return "projection" if tensor.startswith("projection.") else "tail"
 
 
 class Payload(Record, arbitrary_types_allowed=True):
@@ -118,7 +127,7 @@ class Profile(Reply):
 
 
 class Contribution(Reply):
-    """A lab's terms in a sum, masked in a deployment.
+    """A lab's terms in a sum, masked in a deployment. `updates` holds the arrays' names.
 
     tail/<backbone>, projection/<backbone>: the clipped change to that part (int16; see `updates`).
     energy/<either of those>: the squared length of that change (int64).
@@ -126,14 +135,14 @@ class Contribution(Reply):
     validation: for the weights received, the photos that the soft vote got right, and the photos scored (int64).
     fall: the points by which that accuracy lies under the lab's best in this run (int64). Only in a simulation without
         masks: a server decides which weights each lab has scored, so no sum could hide one lab's fall.
-    counts: validation counts pooled over classes, a row for each member or candidate (int64; see `fusion_choice`).
+    counts: validation counts pooled over classes, a row for each member or candidate (int64; see `selection`).
     """
 
     arrays: dict[str, Vector]
 
 
 class Receipt(Reply):
-    """Whether the lab has validation counts to give for tuning the fusion, of which members, and by which method."""
+    """Whether the lab has validation counts to give for tuning the fusion, of which members, and by which rule."""
 
     tunes: bool
     members: tuple[Printable, ...] = Field(min_length=1, max_length=32)
@@ -145,19 +154,21 @@ class Done(Reply):
 
 
 class Offered(Reply):
-    """`distrusted` names the peers whose keys this lab has not accepted."""
+    """A lab's keys for one masked sum. `distrusted` names the peers whose keys this lab has not accepted."""
 
     offer: Offer
     distrusted: tuple[str, ...]
 
 
 class Shares(Reply):
-    """By peer: sealed packets in answer to Share, and bare shares in answer to Unmask."""
+    """Secret shares, by peer: sealed packets in answer to Share, and bare shares in answer to Unmask."""
 
     shares: dict[str, bytes]
 
 
 class Signature(Reply):
+    """A lab's signature on the list of labs in a masked sum."""
+
     signature: bytes
 
 
@@ -165,28 +176,33 @@ class Signature(Reply):
 
 
 class Request(Payload):
+    """Anything that the server asks of a lab."""
+
     message_type: ClassVar[str]
 
 
 class Describe(Request):
-    """Answered with a Profile."""
+    """A request that the lab describe itself. Answered with a Profile."""
 
     message_type = "query.describe"
 
 
 class Question(Request):
-    """Answered with a Contribution. In a masked sum, `packets` holds the shares that peers sealed for this lab."""
+    """A request for a lab's terms in a sum. Answered with a Contribution.
+
+    In a masked sum, `packets` holds the shares that peers sealed for this lab.
+    """
 
     packets: dict[str, bytes] = {}
 
     @property
     def label(self) -> str:
-        """A lab lets each label be unmasked once in a run."""
+        """The question's name within a run. A lab lets its answer to each label be unmasked only once."""
         raise NotImplementedError
 
     @property
     def subject(self) -> str:
-        """The digest of what all labs are asked alike."""
+        """The digest of the part of this question that is the same for all labs."""
         alike = self.model_dump_json(exclude={"packets", "offsets"})
         return hashlib.sha256(f"{self.message_type} {alike}".encode()).hexdigest()
 
@@ -196,7 +212,7 @@ class Weights(Request):
 
     offsets: the distance from the pretrained weights (float16), for each backbone of this lab's that has moved.
     digests: the SHA-256 of the offsets of every shared backbone that has moved.
-    naming: the shared backbones that most labs have as members. The Bloom filter of classes speaks for these.
+    naming: the shared backbones that most labs have as members. The Bloom filter lists the classes trained in these.
     """
 
     after: int = Field(ge=0)
@@ -207,12 +223,15 @@ class Weights(Request):
 
     @property
     def all_moved(self) -> bool:
-        """Until then no lab gives a score: one that could give none would leave its peers' exposed."""
+        """Whether every shared backbone has been trained at least once.
+
+        Until then no lab gives a score. Some labs could give none, and the sum would then show the scores of the rest.
+        """
         return self.digests.keys() == self.pins.keys()
 
 
 class Train(Weights, Question):
-    """`limits` and `levels` set the integer scale of the changes."""
+    """A request to train for one round. `limits` and `levels` set the integer scale of the changes."""
 
     message_type = "train.round"
 
@@ -239,18 +258,19 @@ class Deliver(Weights):
 
     @property
     def identity(self) -> str:
+        """The digest of the part of this delivery that is the same for all labs."""
         alike = self.model_dump_json(include={"after", "naming", "pins", "digests"}) + array_digest(self.trained)
         return hashlib.sha256(alike.encode()).hexdigest()
 
 
 class AboutDelivered(Question):
-    """`delivered` is the `identity` of the delivery, which all labs must have had alike."""
+    """A question about the final backbones. `delivered` is their delivery's `identity`, the same for all labs."""
 
     delivered: str
 
 
 class Review(AboutDelivered):
-    """Asks for the validation count of the delivered backbones, which no further round will check."""
+    """A request for the validation count of the delivered backbones, which no further round will check."""
 
     message_type = "query.review"
 
@@ -262,6 +282,8 @@ class Review(AboutDelivered):
 
 
 class ScoreMembers(AboutDelivered):
+    """A request for the validation counts of each member of the ensemble."""
+
     message_type = "query.members"
 
     @property
@@ -270,6 +292,8 @@ class ScoreMembers(AboutDelivered):
 
 
 class ScoreFusions(AboutDelivered):
+    """A request for the validation counts of some candidate fusions. `number` counts these requests from 1."""
+
     message_type = "query.fusions"
 
     number: int = Field(ge=1)
@@ -291,7 +315,7 @@ class Finish(Request):
 
 
 class Open(Request):
-    """Begins a masked sum (see `secure_sum`), among labs with these public keys. Answered with Offered."""
+    """The start of a masked sum (see `secure_sum`), among labs with these public keys. Answered with Offered."""
 
     message_type = "query.open"
 
@@ -300,7 +324,7 @@ class Open(Request):
 
 
 class Share(Request):
-    """Answered with Shares."""
+    """The terms of a masked sum, under which labs share out their secrets. Answered with Shares."""
 
     message_type = "query.share"
 
@@ -308,7 +332,7 @@ class Share(Request):
 
 
 class Confirm(Request):
-    """Answered with a Signature."""
+    """The labs whose answers arrived, for each of them to sign. Answered with a Signature."""
 
     message_type = "query.confirm"
 
@@ -316,7 +340,7 @@ class Confirm(Request):
 
 
 class Unmask(Request):
-    """Answered with Shares."""
+    """A request for the shares that take the masks off a confirmed sum. Answered with Shares."""
 
     message_type = "query.unmask"
 
@@ -331,4 +355,5 @@ def expect(array: NDArray[Any], dtype: type[np.generic], *shape: int) -> None:
 
 
 def array_digest(array: NDArray[Any]) -> str:
+    """Return the SHA-256 of an array's bytes."""
     return hashlib.sha256(array.data).hexdigest()

@@ -12,6 +12,7 @@ P = TypeVar("P", bound=Payload)
 
 
 def pack(payload: Payload) -> RecordDict:
+    """Return the content of the Flower message that carries a payload."""
     arrays = {}
     for field, value in payload:
         if isinstance(value, np.ndarray):
@@ -26,6 +27,7 @@ def pack(payload: Payload) -> RecordDict:
 
 
 def unpack(kind: type[P], content: RecordDict) -> P:
+    """Return the payload in a message's content. Raises LabError if it is not of this kind."""
     try:
         fields = fields_of(content)
         for name, array in arrays_of(content).items():
@@ -40,13 +42,16 @@ def unpack(kind: type[P], content: RecordDict) -> P:
 
 
 def fields_of(content: RecordDict) -> dict[str, Any]:
+    """Return a message's fields other than its arrays."""
     fields: dict[str, Any] = json.loads(str(content.config_records["fields"]["json"]))
     return fields
 
 
 def arrays_of(content: RecordDict) -> ArrayRecord:
+    """Return a message's arrays."""
     return content.array_records.get("arrays", ArrayRecord())
 
 
 def size_bytes(content: RecordDict) -> int:
+    """Return the size of a message's content."""
     return sum(record.count_bytes() for record in content.values())

@@ -1,1 +1,1 @@
-"""From the labs' updates to one: plain and masked sums, and FedAvg."""
+"""Summing the labs' answers, plainly or under masks, and checking the sum."""

@@ -1,4 +1,7 @@
-"""From the labs' offers to the terms of a masked sum."""
+"""From the labs' offers to the terms of a masked sum.
+
+A circle is a fixed group of labs whose validation counts are only ever summed together.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -8,7 +11,7 @@ from fedleaf_server.aggregation.plain import Query
 
 
 def draw_up(offers: Mapping[str, Offer], query: Query) -> Terms | None:
-    """None if these labs are too few for any sum. An array that too few of them hold is not asked for."""
+    """Return the terms of a sum, or None if these labs are too few. It lacks any array that too few of them hold."""
     floor = max((offer.min_labs for offer in offers.values()), default=2)
     if len(offers) < floor:
         return None
@@ -20,18 +23,20 @@ def draw_up(offers: Mapping[str, Offer], query: Query) -> Terms | None:
 
 
 def worthwhile(terms: Terms, query: Query, survivors: Collection[str]) -> bool:
-    """Whether these labs may be summed, and their sum would hold something that the query needs."""
+    """Return whether these labs may be summed, and their sum would hold something that the query needs."""
     summed = [name for name, labs in terms.groups.items() if set(labs) & set(survivors)]
-    summed += terms.counts if terms.counted(survivors) else ()
+    if terms.counted(survivors):
+        summed += terms.counts
     return terms.allows(survivors) and len(survivors) >= query.quorum and any(name in query.needs for name in summed)
 
 
 def deal_circles(bound: Mapping[str, tuple[str, ...]], floor: int) -> tuple[tuple[str, ...], ...]:
-    """The circles that are whole among these labs, then new ones from the labs that have none, in the order given.
+    """Return the circles whose labs are all here, then new ones from the labs that have none, in the order given.
 
     New circles are as small as the floor allows, so that one absent lab silences few others.
     """
-    free, circles = [lab for lab, circle in bound.items() if not circle], []
+    free = [lab for lab, circle in bound.items() if not circle]
+    circles = []
     for circle in sorted(set(bound.values()) - {()}):
         if len(set(circle)) >= floor and all(lab in free or bound.get(lab) == circle for lab in circle):
             circles.append(circle)
@@ -42,7 +47,7 @@ def deal_circles(bound: Mapping[str, tuple[str, ...]], floor: int) -> tuple[tupl
 
 
 def without_distrust(distrusted: Mapping[str, Collection[str]]) -> dict[str, str]:
-    """The labs to leave out, and why, so that each of the rest accepts the keys of all the others."""
+    """Return the labs to leave out, and why, so that each of the rest accepts the keys of all the others."""
     pairs = [(lab, peer) for lab, peers in distrusted.items() for peer in peers if peer in distrusted]
     left_out = {}
     while pairs:

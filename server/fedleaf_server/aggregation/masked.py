@@ -16,7 +16,7 @@ from fedleaf_common.secure_sum.terms import Terms, with_unsound_keys
 from fedleaf_common.storage import files
 from fedleaf_server.aggregation import cohort
 from fedleaf_server.aggregation.plain import Adder, Aggregate, LostError, Query, TooFewError, aggregate_of
-from fedleaf_server.labs.exchange import Exchange, Failures, explained
+from fedleaf_server.labs.exchange import Exchange, Excluded, Failures, LeftOut, explained
 from fedleaf_server.labs.presence import Presence
 
 R = TypeVar("R", bound=Reply)
@@ -37,12 +37,22 @@ class _Collected(files.Stored):
     left_out: dict[str, str]
     unmasked: bool = False
 
+    @property
+    def reasons(self) -> LeftOut:
+        """Why each lab that is not in the sum was left out."""
+        return {lab: Excluded(explanation) for lab, explanation in self.left_out.items()}
+
 
 class MaskedAggregator:
-    """Labs agree to unmask a query only once, so a restarted server finishes the same sum instead of asking again."""
+    """Sums under masks, so that the server sees only the total.
+
+    Labs agree to unmask a query only once, so a restarted server finishes the same sum instead of asking again.
+    """
 
     def __init__(self, exchange: Exchange, presence: Presence, folder: Path) -> None:
-        self._exchange, self._presence, self._folder = exchange, presence, folder
+        self._exchange = exchange
+        self._presence = presence
+        self._folder = folder
 
     def sum(self, query: Query) -> Aggregate:
         path = self._path(query.label)
@@ -57,7 +67,7 @@ class MaskedAggregator:
             recovery.unmask(arrays, state.terms, state.subject, state.survivors, self._reveal(state, query))
             files.save_with_arrays(path, state.model_copy(update={"unmasked": True}), arrays)
         counted = state.terms.counted(state.survivors)
-        return aggregate_of(arrays, state.terms.groups, state.survivors, counted, state.left_out)
+        return aggregate_of(arrays, state.terms.groups, state.survivors, counted, state.reasons)
 
     def begun(self, label: str) -> bool:
         return self._stored(label) is not None
@@ -74,11 +84,10 @@ class MaskedAggregator:
         return (state, arrays) if state.unmasked or state.protocol == PROTOCOL else None
 
     def _reveal(self, state: _Collected, query: Query) -> dict[str, dict[str, bytes]]:
-        terms, survivors, statement = (
-            state.terms,
-            state.survivors,
-            state.terms.statement(state.subject, state.survivors),
-        )
+        """Have the labs sign who is in the sum, then return the shares that each gives to unmask it."""
+        terms = state.terms
+        survivors = state.survivors
+        statement = terms.statement(state.subject, survivors)
         confirmed = self._insist(
             state,
             query,
@@ -108,7 +117,8 @@ class MaskedAggregator:
         enough: Callable[[Collection[str]], bool],
     ) -> dict[str, R]:
         """Wait for enough answers: up to the deadline, and beyond it while there are too few labs to go on anyway."""
-        presence, started = self._presence, time.monotonic()
+        presence = self._presence
+        started = time.monotonic()
         replies: dict[str, R] = {}
         refused: Failures = {}
 
@@ -117,7 +127,7 @@ class MaskedAggregator:
             replies[lab] = reply
 
         while True:
-            keys = presence.members()
+            keys = presence.public_keys()
             waiting = [
                 lab for lab in state.survivors if lab not in (*replies, *refused) and keys.get(lab) == state.keys[lab]
             ]
@@ -129,7 +139,7 @@ class MaskedAggregator:
             overdue = time.monotonic() - started > (presence.deadline or 0)
             can_go_on = len(presence.present()) >= query.quorum
             if not enough([*replies, *silent]) or (overdue and can_go_on):
-                raise LostError(state.left_out | explained(refused | failures))
+                raise LostError(state.reasons | refused | failures)
             presence.wait(f"Unmasking {query.label} needs {', '.join(silent)}.")
 
     def _path(self, label: str) -> Path:
@@ -140,12 +150,13 @@ class _Attempt:
     """The three steps up to the labs' contributions. Giving up during them reveals nothing."""
 
     def __init__(self, exchange: Exchange, presence: Presence, query: Query) -> None:
-        self._exchange, self._query = exchange, query
-        self._keys = {lab: key for lab, key in presence.members().items() if lab in query.questions}
-        self._left_out: dict[str, str] = {}
-        self._repeated = False
+        self._exchange = exchange
+        self._query = query
+        self._keys = {lab: key for lab, key in presence.public_keys().items() if lab in query.questions}
+        self._left_out: LeftOut = {}
 
     def run(self) -> tuple[_Collected, dict[str, Integers]]:
+        """Return the settled sum, and its totals, which are still masked."""
         packets = None
         while packets is None:  # Masks need every lab's shares, so a lab lost here means fresh keys for the rest.
             terms = self._open()
@@ -158,7 +169,7 @@ class _Attempt:
             keys=self._keys,
             subject=subject,
             survivors=adder.labs,
-            left_out=self._left_out,
+            left_out=explained(self._left_out),
         )
         return state, adder.arrays
 
@@ -175,9 +186,10 @@ class _Attempt:
 
         self._note(self._exchange.ask(dict.fromkeys(labs, request), Offered, accept, brief=True))
         for lab in with_unsound_keys({lab: reply.offer for lab, reply in replies.items()}):
-            self._left_out[lab] = "it offered a key that is repeated or unusable"
+            self._left_out[lab] = Excluded("it offered a key that is repeated or unusable")
             del replies[lab]
-        self._left_out |= cohort.without_distrust({lab: reply.distrusted for lab, reply in sorted(replies.items())})
+        distrusted = cohort.without_distrust({lab: reply.distrusted for lab, reply in sorted(replies.items())})
+        self._left_out |= {lab: Excluded(explanation) for lab, explanation in distrusted.items()}
         terms = cohort.draw_up({lab: replies[lab].offer for lab in labs if lab not in self._left_out}, self._query)
         if terms is None:
             raise self._too_few()
@@ -211,11 +223,12 @@ class _Attempt:
         return adder
 
     def _note(self, failures: Failures) -> None:
-        self._left_out |= explained(failures)
-        self._repeated |= Failure.REPEATED in failures.values()
+        self._left_out |= failures
 
     def _too_few(self) -> TooFewError:
-        return (LostError if self._repeated else TooFewError)(self._left_out)
+        if Failure.REPEATED in self._left_out.values():
+            return LostError(self._left_out)
+        return TooFewError(self._left_out)
 
 
 def _require(well_formed: bool) -> None:

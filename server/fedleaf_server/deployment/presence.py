@@ -1,4 +1,4 @@
-"""Attendance in a deployment: the roster says who may take part, and the SuperLink who is there."""
+"""Presence in a deployment: the roster says who may take part, and the SuperLink who is there."""
 
 import math
 import time
@@ -25,12 +25,18 @@ class Live(files.Stored):
 
 
 class DeployedPresence:
+    """The `Presence` of labs that connect over the network."""
+
     def __init__(self, folder: ServerFolder, link: Link, rules: QuorumPolicy, progress: Progress) -> None:
-        self._folder, self._link, self._rules, self._progress = folder, link, rules, progress
+        self._folder = folder
+        self._link = link
+        self._rules = rules
+        self._progress = progress
         self._started = time.monotonic()
         self._seen: dict[str, float] = {}
         self._shown: set[str] = set()
-        self._problem, self._waiting_until = "", 0.0
+        self._problem = ""
+        self._waiting_until = 0.0
 
     @property
     def deadline(self) -> float:
@@ -38,31 +44,33 @@ class DeployedPresence:
 
     @property
     def expected(self) -> int:
-        """By default every lab that is enrolled or can still enrol."""
+        """The labs to wait for at the start: by default every lab that is enrolled or can still enrol."""
         invited = sum(state in ("enrolled", "invited") for state in self._folder.roster.read().states().values())
         return self._rules.labs or max(invited, 2)
 
     @property
     def quorum(self) -> int:
-        """By default half of the labs, and at least three of three or more."""
-        half = math.ceil(min(self.expected, len(self.members())) / 2)
+        """The labs that a round needs: by default half of the labs, and at least three of three or more."""
+        half = math.ceil(min(self.expected, len(self.public_keys())) / 2)
         return self._rules.quorum or max(min(self.expected, MIN_LABS), half)
 
-    def members(self) -> Mapping[str, str]:
+    def public_keys(self) -> Mapping[str, str]:
         return self._folder.roster.read().keys
 
     def present(self) -> Mapping[str, int]:
-        node_ids, online = self._link.admit(lambda: self.members().values()), self._link.online()
-        present = {lab: node_ids[key] for lab, key in sorted(self.members().items()) if node_ids.get(key) in online}
+        node_ids = self._link.admit(lambda: self.public_keys().values())
+        online = self._link.online()
+        present = {lab: node_ids[key] for lab, key in sorted(self.public_keys().items()) if node_ids.get(key) in online}
         self._seen |= dict.fromkeys(present, time.monotonic())
         return present
 
     def wait(self, problem: str, *, failures: int = 0) -> None:
-        """A lab that comes or goes ends the pause."""
+        """Say what is missing, and pause. A lab that comes or goes ends the pause."""
         pause = min(2.0 ** min(failures, 16) / 2, _MAX_PAUSE_S)
         if problem != self._problem or time.monotonic() > self._waiting_until + _MAX_PAUSE_S:
             self._progress.note(f"Waiting. {problem}")
-        self._problem, self._waiting_until = problem, time.monotonic() + pause
+        self._problem = problem
+        self._waiting_until = time.monotonic() + pause
         before = self._link.online()
         while time.monotonic() < self._waiting_until and self._link.online() == before:
             time.sleep(0.5)
@@ -79,9 +87,9 @@ class DeployedPresence:
         return bool(labs & self.present().keys())
 
     def _missed(self, labs: set[str], patience: float | None = None) -> list[str]:
-        """The absent members that were seen, or the server started, within `patience` seconds."""
+        """The absent labs that were seen, or the server started, within `patience` seconds."""
         since = time.monotonic() - (patience or min(ABSENCE_S, self.deadline))
-        absent = sorted(labs & self.members().keys() - self.present().keys())
+        absent = sorted(labs & self.public_keys().keys() - self.present().keys())
         return [lab for lab in absent if self._seen.get(lab, self._started) > since]
 
     def look_around(self) -> None:

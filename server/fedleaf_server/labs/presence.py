@@ -12,8 +12,9 @@ from fedleaf_common.updates import MAX_LABS
 
 
 class QuorumPolicy(Record):
-    """`labs` must be there for the first round, and `quorum` in every round's sum. None means the default.
+    """How many labs a deployment waits for, and how long.
 
+    `labs` must be there for the first round, and `quorum` in every round's sum. None means the default.
     `deadline` is the time in seconds that a lab has to work on one request. Its transfers may add twice as much.
     """
 
@@ -29,21 +30,25 @@ class QuorumPolicy(Record):
 
 
 class Presence(Protocol):
+    """Which labs may take part in a run, which of them are there, and how to wait for the others."""
+
     @property
-    def deadline(self) -> float | None: ...
+    def deadline(self) -> float | None:
+        """The seconds that a lab has for one request, or None for no limit."""
 
     @property
     def expected(self) -> int:
         """The labs that must be there before a run begins."""
 
     @property
-    def quorum(self) -> int: ...
+    def quorum(self) -> int:
+        """The labs that each round's sum needs."""
 
-    def members(self) -> Mapping[str, str]:
-        """The public key of each lab that may take part."""
+    def public_keys(self) -> Mapping[str, str]:
+        """Return the public key of each lab that may take part."""
 
     def present(self) -> Mapping[str, int]:
-        """The node id of each member that can be asked now."""
+        """Return the node id of each admitted lab that can be asked now."""
 
     def wait(self, problem: str, *, failures: int = 0) -> None:
         """Let time pass, the more so after repeated `failures`. Raises FedleafError where waiting cannot help."""
@@ -52,7 +57,7 @@ class Presence(Protocol):
         """Give absent labs a chance to come back for a sum that can do without them."""
 
     def await_any(self, labs: set[str]) -> bool:
-        """Whether one of these labs is there, or comes soon."""
+        """Return whether one of these labs is there, or comes soon."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class AlwaysPresent:
     expected: int = 1
     quorum: int = 1
 
-    def members(self) -> Mapping[str, str]:
+    def public_keys(self) -> Mapping[str, str]:
         return {lab: self.keys.get(lab, "") for lab in self.nodes}
 
     def present(self) -> Mapping[str, int]:

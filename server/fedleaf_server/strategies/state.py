@@ -74,11 +74,10 @@ def as_given(strategy: Strategy) -> StrategyState:
     now = StrategyState.of(strategy)
     before, after = vars(strategy).get(_LAST_RUN, (now, now.texts))
     texts = {}
-    for path, text in now.texts.items():
-        if text != after.get(path):
-            texts[path] = text
-        elif path in before.texts:
-            texts[path] = before.texts[path]
+    for path in now.texts | before.texts:
+        source = before if now.texts.get(path) == after.get(path) else now
+        if path in source.texts:
+            texts[path] = source.texts[path]
     return StrategyState(texts, before.arrays | now.arrays)
 
 
