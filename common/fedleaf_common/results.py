@@ -1,6 +1,6 @@
 """The content of results.json. Accuracies are fractions; `docs/formats.md` describes each field."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from statistics import fmean
 from typing import Any, ClassVar, Literal
@@ -227,7 +227,7 @@ def add_round_fates(data: dict[str, Any]) -> dict[str, Any]:
     return data | {"rounds": rounds}
 
 
-def strategy_of(rounds: list[RoundSummary]) -> str | None:
+def strategy_of(rounds: Sequence[RoundSummary]) -> str | None:
     """Return the Flower strategy of a run with its settings, or None for the default one."""
     return rounds[-1].strategy if rounds else None
 

@@ -66,6 +66,23 @@ def test_a_run_takes_new_settings_only_until_it_has_a_round(tmp_path):
     assert len(changed.history.rounds) == 1
 
 
+def test_a_run_keeps_its_strategy_and_a_new_strategy_keeps_no_old_options(tmp_path):
+    first = choose_run(tmp_path, StartOptions(strategy="FedAdam", strategy_options=["eta=0.02"]))
+    trained(first, rounds=[RoundSummary(number=1, left_out={}, server_steps={}, validation=(0, 0), fate="lost")])
+    resumed = choose_run(tmp_path, StartOptions()).plan
+    assert (resumed.strategy, resumed.strategy_options) == ("fedadam", {"eta": 0.02})
+    for other in (StartOptions(strategy="default"), StartOptions(strategy_options=["eta=0.5"])):
+        with pytest.raises(FedleafError, match=r"has --strategy fedadam --strategy-option eta=0\.02"):
+            choose_run(tmp_path, other)
+    assert choose_run(tmp_path, StartOptions(strategy="fedavgm", start_over=True)).plan.strategy_options == {}
+
+
+def test_a_server_refuses_a_strategy_that_needs_each_update(tmp_path):
+    with pytest.raises(FedleafError, match="Krum needs each lab's update"):
+        choose_run(tmp_path, StartOptions(strategy="krum"))
+    assert runs_in(tmp_path) == []
+
+
 def trained(run, **history):
     state = Checkpoint.load(run.folder)
     state.pin(

@@ -74,6 +74,12 @@ def start(
     ] = None,
     next_season: Annotated[bool, Option("--next-season", help="Start a new run from the last backbones.")] = False,
     start_over: Annotated[bool, Option("--start-over", help="Give up the unfinished run for a new one.")] = False,
+    strategy: Annotated[
+        str | None, Option(metavar="NAME", help="One of default, fedavg, fedavgm, fedadam, fedyogi, fedadagrad.")
+    ] = None,
+    strategy_option: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="An option of that strategy. Repeat it for more.")
+    ] = None,
     listen: Annotated[str | None, Option(metavar="ADDRESS", help="Listen on this local address only.")] = None,
 ) -> None:
     """Run the federation until it is complete, or resume it."""
@@ -81,7 +87,18 @@ def start(
         from fedleaf_server.deployment import service
         from fedleaf_server.deployment.seasons import StartOptions
 
-        options = StartOptions(rounds, seed, recipe, labs, quorum, deadline, next_season, start_over)
+        options = StartOptions(
+            rounds=rounds,
+            seed=seed,
+            recipe=recipe,
+            labs=labs,
+            quorum=quorum,
+            deadline=deadline,
+            next_season=next_season,
+            start_over=start_over,
+            strategy=strategy,
+            strategy_options=strategy_option or None,
+        )
         output.show_server(service.start(_open(folder), options, listen, Progress()))
     print(f"Report: {folder / 'report.html'}")
 

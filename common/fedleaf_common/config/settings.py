@@ -39,7 +39,10 @@ class Plan(Privacy, Experiment):
     @field_validator("strategy", mode="before")
     @classmethod
     def _name_in_any_spelling(cls, value: object) -> object:
-        return re.sub(r"[-_\s]", "", value).casefold() if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        name = re.sub(r"[-_\s]", "", value).casefold()
+        return None if name == "default" else name
 
     @field_validator("strategy_options", mode="before")
     @classmethod

@@ -5,6 +5,7 @@ from fedleaf_common.results import LabSummary, ServerResults
 
 
 def state(results: ServerResults) -> str:
+    """Return whether the server runs, and how far its run has come."""
     server = f"The server for {results.address}"
     if not results.run:
         return f"{server} has not been started."
@@ -16,22 +17,26 @@ def state(results: ServerResults) -> str:
 
 
 def lab_state(lab: LabSummary) -> str:
+    """Return where a lab stands, in a word or three."""
     if lab.state != "enrolled":
         return lab.state
     return "has its model" if lab.finished else "here" if lab.present else "absent"
 
 
 def scores(results: ServerResults) -> dict[int, float]:
-    """The summed validation accuracy after each round that was scored. Privacy noise can push it past 0 or 1."""
+    """Return the summed validation accuracy after each round scored. Privacy noise can push it past 0 or 1."""
     counts = {summary.after: summary.validation for summary in results.rounds if summary.validation[1] > 0}
     last = max((summary.number for summary in results.rounds if summary.fate == "kept"), default=0)
-    counts |= {last: results.final_validation} if results.final_validation[1] > 0 else {}
+    if results.final_validation[1] > 0:
+        counts[last] = results.final_validation
     return {after: min(max(right / scored, 0), 1) for after, (right, scored) in sorted(counts.items())}
 
 
 def cautions(results: ServerResults) -> list[str]:
+    """Return what the coordinator should know of the run."""
     lines = [f"{lab} has no model, because {why}." for lab, why in results.unfinished.items()]
-    lines += ["Run `fedleaf server start` again to serve labs that come back."] if results.unfinished else []
+    if results.unfinished:
+        lines.append("Run `fedleaf server start` again to serve labs that come back.")
     lines += [
         f"Too few labs shared these backbones of {name}, so they stayed local: {', '.join(lab.local)}."
         for name, lab in results.labs.items()

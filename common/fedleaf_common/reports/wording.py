@@ -15,7 +15,9 @@ from fedleaf_common.results import (
     Results,
     RoundSummary,
     Source,
+    strategy_of,
 )
+from fedleaf_common.updates import UpdateKey
 
 Tone = Literal["good", "bad", "level"]
 
@@ -25,7 +27,7 @@ TELLING_BACKGROUND = (
 _FEW_PHOTOS = 10
 _METHODS = {
     "pooled": "backbones trained on all labs' photos in one place",
-    "fedavg": "plain FedAvg with local heads",
+    "fedavg": "FedAvg with local heads and no server step",
     "fedprox": "FedProx with local heads",
     "whole": "training the whole backbones",
     "median": "the coordinate median of the labs' changes",
@@ -33,15 +35,17 @@ _METHODS = {
 
 
 def percent(share: float | None) -> str:
+    """Return a share as a percentage."""
     return "n/a" if share is None else f"{100 * share:.1f}%"
 
 
 def points(difference: float) -> str:
+    """Return a difference between shares in percentage points, with its sign."""
     return f"{round(100 * difference, 1) + 0.0:+.1f}"
 
 
 def headline(lab: LabResult) -> tuple[str, Tone]:
-    """Claims a gain or a loss only when the whole interval lies on one side of zero."""
+    """Return the verdict on federation. It claims a gain or loss only if all the interval is on one side of zero."""
     if lab.test.federated is None:
         return "Not tested", "level"
     if lab.test.difference is None:
@@ -55,6 +59,7 @@ def headline(lab: LabResult) -> tuple[str, Tone]:
 
 
 def figures(lab: LabResult) -> str:
+    """Return the lab's test accuracy, federated and alone."""
     test = lab.test
     if test.federated is None:
         return "This lab has no test photos, so its accuracy is unknown. Add photos, or a test folder."
@@ -69,6 +74,7 @@ def figures(lab: LabResult) -> str:
 
 
 def exported(lab: LabResult) -> str:
+    """Return which model was exported, and why."""
     choice = lab.choice
     model = "the federated model" if choice.exported == "federated" else "the model trained alone"
     close = f"{choice.validation_photos} validation photos could not tell the two apart"
@@ -82,7 +88,7 @@ def exported(lab: LabResult) -> str:
 
 
 def cautions(lab: LabResult) -> list[str]:
-    """What the lab should know before it trusts its model."""
+    """Return what the lab should know before it trusts its model."""
     lines = list(lab.near_misses)
     if borrowed := _classes(lab, "other_labs"):
         lines.append(f"Learned from other labs only (the lab alone misses every such photo): {', '.join(borrowed)}.")
@@ -104,6 +110,7 @@ def cautions(lab: LabResult) -> list[str]:
 
 
 def background(check: Background) -> str:
+    """Return how much the photos' backgrounds give away."""
     text = (
         f"Their borders alone give {check.accuracy:.0%} of photos the right class; guessing gives {check.chance:.0%}."
     )
@@ -117,7 +124,7 @@ def background(check: Background) -> str:
 
 
 def photos_used(lab: LabResult) -> str:
-    """How many of the lab's training photos its model learned from. Empty if that is not known."""
+    """Return how many of the lab's training photos its model learned from. Empty if that is not known."""
     held = sum(info.train for info in lab.classes.values())
     if lab.photos_used is None:
         sampled = lab.privacy and lab.choice.exported == "federated"
@@ -131,6 +138,7 @@ def photos_used(lab: LabResult) -> str:
 
 
 def confidence(evaluation: Evaluation) -> str:
+    """Return how often a model was sure, and how well its confidence matched its accuracy."""
     error = 100 * (evaluation.calibration_error or 0)
     gap = f"Its confidence differed from its accuracy by {error:.1f} points (calibration error)."
     if evaluation.sure_accuracy is None:
@@ -140,7 +148,7 @@ def confidence(evaluation: Evaluation) -> str:
 
 
 def limits(lab: LabResult) -> list[str]:
-    """For the model card."""
+    """Return the limits that the model card lists."""
     lines = [
         "A disease that is not listed here may be taken for one that is.",
         "In other fields and seasons, or with other cameras, expect lower accuracy and more answers of “not sure”.",
@@ -163,6 +171,7 @@ def limits(lab: LabResult) -> list[str]:
 
 
 def overall(results: Results) -> str:
+    """Return the run's result over all labs, with what is needed to read it."""
     tests = [lab.test for lab in results.labs.values()]
     federated = [test.federated.accuracy for test in tests if test.federated]
     alone = [test.alone.accuracy for test in tests if test.alone]
@@ -173,6 +182,8 @@ def overall(results: Results) -> str:
     text += f", {percent(fmean(alone))} alone." if alone else "."
     if method := _METHODS.get(results.plan.method):
         text += f" Here “federated” stands for a baseline: {method}."
+    if strategy_of(results.rounds):
+        text += f" {strategy(results.rounds)}"
     if all(lab.shares_classes_with == [] for lab in results.labs.values()):
         text += " No two labs have a class in common, so expect little from federation."
     if results.continued and alone:
@@ -180,7 +191,13 @@ def overall(results: Results) -> str:
     return text
 
 
+def strategy(rounds: Sequence[RoundSummary]) -> str:
+    """Return how the labs' updates were combined."""
+    return f"The server's strategy: {strategy_of(rounds) or 'FedAvg with a server step (the default)'}."
+
+
 def experiment(plan: Plan) -> str:
+    """Return what is unusual in a simulation's design."""
     lines = {
         f"Partition: {plan.partition}, with a skew of {plan.strength:.3g}.": plan.partition != "even",
         f"Each round asked {plan.share:.0%} of the labs.": plan.share < 1,
@@ -190,6 +207,7 @@ def experiment(plan: Plan) -> str:
 
 
 def succession(outcome: ModelPromotion) -> str:
+    """Return whether a new season's model replaced the lab's current one."""
     if not outcome.photos:
         return "The lab keeps its current model, since it has no validation photos on which to compare the new one."
     decision = "The new model replaces the current one" if outcome.replaced else "The lab keeps its current model"
@@ -200,6 +218,7 @@ def succession(outcome: ModelPromotion) -> str:
 
 
 def significance(comparison: Comparison) -> str:
+    """Return which rows of a comparison differ by more than luck."""
     ranking = comparison.ranking
     if ranking is None:
         return "One run of each cannot tell a difference from luck. Add --seeds or --folds."
@@ -209,32 +228,35 @@ def significance(comparison: Comparison) -> str:
 
 
 def incidents(rounds: Sequence[RoundSummary]) -> list[str]:
-    """All that kept a round from going as planned."""
+    """Return all that kept a round from going as planned."""
     fates = {
         "oversized": "was discarded: its sum was larger than clipping allows",
         "undone": "was undone: the summed validation score collapsed",
         "lost": "was lost: too few of its labs could unmask it",
+        "skipped": "was skipped: the strategy gave no new weights",
     }
     lines = []
     for summary in rounds:
         lines += [f"{lab} was left out of round {summary.number}: {why}." for lab, why in summary.left_out.items()]
-        lines += [f"Round {summary.number} {fates[summary.fate]}."] if summary.fate in fates else []
+        if summary.fate in fates:
+            lines.append(f"Round {summary.number} {fates[summary.fate]}.")
     return lines
 
 
 def limitations(rounds: Sequence[RoundSummary]) -> list[str]:
-    """What the rule of three labs to a sum cost this run."""
-    kept, lines = [summary for summary in rounds if summary.fate == "kept" and summary.summed], []
-    arrays = {array for summary in kept for array in summary.summed}
-    backbones = sorted(array.removeprefix("projection/") for array in arrays if array.startswith("projection/"))
-    if frozen := [name for name in backbones if f"tail/{name}" not in arrays and not name.endswith(FROZEN)]:
+    """Return what the rule of three labs to a sum cost this run."""
+    lines = []
+    kept = [summary for summary in rounds if summary.fate == "kept" and summary.summed]
+    keys = {UpdateKey.of(array) for summary in kept for array in summary.summed}
+    backbones = sorted({key.backbone for key in keys if key})
+    if frozen := [name for name in backbones if UpdateKey("tail", name) not in keys and not name.endswith(FROZEN)]:
         lines.append(
             f"Too few labs were without a privacy budget to train more than the projection of {', '.join(frozen)}."
         )
     if uncounted := [str(summary.number) for summary in kept if not summary.counted]:
         lines.append(
-            f"No circle of labs was whole in round {', '.join(uncounted)}, so no validation counts were summed, "
-            "and a collapse would have gone unnoticed."
+            f"No validation counts were summed in round {', '.join(uncounted)}, so a collapse would have gone "
+            "unnoticed. For privacy, counts are summed only within fixed groups of labs, and each group lacked a lab."
         )
     return lines
 

@@ -23,12 +23,16 @@ _SERVER = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "fedleaf server")])
 
 @dataclass(frozen=True)
 class Certificates:
-    """Labs pin the authority, so the server's certificate can be renewed without them."""
+    """The files of the authority and of the server's certificate.
+
+    Labs trust the authority, so the server's certificate can be renewed without them.
+    """
 
     folder: Path
 
     @property
     def authority(self) -> Path:
+        """The authority's certificate, which every invite holds."""
         return self.folder / "authority.crt"
 
     @property
@@ -38,6 +42,7 @@ class Certificates:
 
     @property
     def expires(self) -> datetime:
+        """When the server's certificate expires."""
         try:
             identity.load_private(self.server.read_text())
             return x509.load_pem_x509_certificate(self.server.read_bytes()).not_valid_after_utc
@@ -45,6 +50,7 @@ class Certificates:
             raise FedleafError(f"{self.server} is damaged. Replace it with `fedleaf server renew`.") from error
 
     def create(self, host: str) -> None:
+        """Make a new authority, and have it issue the server's certificate."""
         key = identity.new_key()
         builder = _builder(_AUTHORITY, key, key, _AUTHORITY_DAYS).add_extension(x509.BasicConstraints(True, 0), True)
         usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
@@ -54,8 +60,9 @@ class Certificates:
 
     def issue(self, host: str) -> None:
         """Give the server a new key and certificate."""
+        key = identity.new_key()
         try:
-            issuer, key = identity.load_private(self._authority_key.read_text()), identity.new_key()
+            issuer = identity.load_private(self._authority_key.read_text())
         except ValueError as error:
             raise FedleafError(f"{self._authority_key} is damaged. Restore it from a copy.") from error
         builder = (

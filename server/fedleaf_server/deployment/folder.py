@@ -26,17 +26,26 @@ class ServerAddress(files.Stored):
 
     @property
     def address(self) -> str:
+        """The address as HOST:PORT."""
         return address_of(self.host, self.port)
 
 
 class ServerFolder:
+    """The folder that holds a server's address, certificates, roster and runs."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.certificates, self.roster = path, Certificates(path / "tls"), RosterFile(path / "roster.json")
-        self.runs, self.live, self.link = path / "runs", path / "live.json", path / "link"
-        self._site, self._classes = path / "server.json", path / "classes.json"
+        self.path = path
+        self.certificates = Certificates(path / "tls")
+        self.roster = RosterFile(path / "roster.json")
+        self.runs = path / "runs"
+        self.live = path / "live.json"
+        self.link = path / "link"
+        self._site = path / "server.json"
+        self._classes = path / "classes.json"
 
     @classmethod
     def open(cls, path: Path) -> "ServerFolder":
+        """Return the folder of a server that has been set up."""
         folder = cls(path)
         if not (folder._site.is_file() and folder.certificates.authority.is_file()):
             raise FedleafError(f"{path} holds no fedleaf server. Check the path, or run `fedleaf server init` first.")
@@ -44,17 +53,20 @@ class ServerFolder:
 
     @property
     def site(self) -> ServerAddress:
+        """Where labs find this server."""
         return files.load(ServerAddress, self._site)
 
     @property
     def class_list(self) -> ClassList:
+        """The agreed class names, if any were published."""
         return files.load(ClassList, self._classes) if self._classes.exists() else ClassList()
 
     def publish(self, classes: ClassList) -> None:
+        """Replace the agreed class names."""
         files.save(self._classes, classes)
 
     def create(self, host: str, port: int) -> None:
-        """Repeating it with the same address changes nothing, so a start-up script may run it every time."""
+        """Set the server up. With the same address a repeat changes nothing, so a start-up script may call it."""
         site = _checked_site(host, port)
         if files.occupied(self.path, self._site):
             raise FedleafError(f"{self.path} already holds something that is no fedleaf server. Give a new folder.")
@@ -71,18 +83,22 @@ class ServerFolder:
             self.certificates.issue(site.host)
 
     def renew(self, host: str | None = None, port: int | None = None) -> None:
+        """Issue a new certificate, for the same address or another."""
         site = _checked_site(self.site.host if host is None else host, self.site.port if port is None else port)
         self.certificates.issue(site.host)
         files.save(self._site, site)
 
     def invite(self, lab: str, out: Path, days: float) -> Invite:
+        """Write a lab's invite to `out`, and return it."""
         if not 0 < days <= 365:
             raise FedleafError("--days must be above 0 and at most 365. Correct it and run again.")
         if out.exists() and not _is_invite_for(out, lab):
             raise FedleafError(f"{out} already exists, and is no invite for {lab}. Give another --out.")
-        site, expires = self.site, datetime.now(UTC) + timedelta(days=days)
+        site = self.site
+        expires = datetime.now(UTC) + timedelta(days=days)
         with self.roster.edit() as roster:
-            token, certificate = roster.invite(lab, expires), self.certificates.authority.read_text()
+            token = roster.invite(lab, expires)
+            certificate = self.certificates.authority.read_text()
             invite = Invite(
                 lab=lab, host=site.host, port=site.port, certificate=certificate, token=token, expires=expires
             )

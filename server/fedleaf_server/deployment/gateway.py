@@ -36,17 +36,23 @@ _STATUS = {Refusal.TOO_LARGE: 413, Refusal.NOT_READY: 503}
 
 
 class Gateway:
-    """A caller proves its key in its headers, and is checked against the roster before any of its body is read."""
+    """The web application that labs talk to.
 
-    def __init__(self, folder: ServerFolder, standing: Callable[[str], LabStatus], progress: Progress) -> None:
-        self._folder, self._roster, self._standing, self._progress = folder, folder.roster, standing, progress
+    A caller proves its key in its headers, and is checked against the roster before any of its body is read.
+    """
+
+    def __init__(self, folder: ServerFolder, status_of: Callable[[str], LabStatus], progress: Progress) -> None:
+        self._folder = folder
+        self._roster = folder.roster
+        self._status_of = status_of
+        self._progress = progress
         self._running: Running | None = None
         fleet = (Route(transport.FLEET_PATH + name, self._forward, methods=["POST"]) for name in transport.FLEET_CALLS)
         self.app = Starlette(
             routes=[
                 Route(enrolment.HELLO_PATH, self._hello),
                 Route(enrolment.ENROL_PATH, self._enrol, methods=["POST"]),
-                Route(enrolment.STANDING_PATH, self._tell_standing, methods=["POST"]),
+                Route(enrolment.STANDING_PATH, self._tell_status, methods=["POST"]),
                 Route(enrolment.CLASSES_PATH, self._tell_classes, methods=["POST"]),
                 Route(pieces.REQUEST_PATH, self._hand_out, methods=["POST"]),
                 Route(pieces.REPLY_PATH, self._take_in, methods=["POST"]),
@@ -58,6 +64,7 @@ class Gateway:
         )
 
     def connect(self, running: Running | None) -> None:
+        """Pass labs' messages to this SuperLink from now on. With None, they are told to try again."""
         self._running = running
 
     async def _hello(self, request: Request) -> Response:
@@ -75,24 +82,26 @@ class Gateway:
         self._progress.note(f"Lab {await run_in_threadpool(enrol)} is enrolled, with key {identity.fingerprint(key)}.")
         return Response()
 
-    async def _tell_standing(self, request: Request) -> Response:
+    async def _tell_status(self, request: Request) -> Response:
         lab = self._roster.read().lab_with(_caller(request, 0))
-        return Response((await run_in_threadpool(self._standing, lab)).model_dump_json(), media_type="application/json")
+        status = await run_in_threadpool(self._status_of, lab)
+        return Response(status.model_dump_json(), media_type="application/json")
 
     async def _tell_classes(self, request: Request) -> Response:
         self._roster.read().lab_with(_caller(request, 0))
         return Response(self._folder.class_list.model_dump_json(), media_type="application/json")
 
     async def _forward(self, request: Request) -> Response:
-        key, running = self._member(request, MAX_CALL_BYTES)
-        body, proof = await _body(request), _proof(request)
+        key, running = self._enrolled_caller(request, MAX_CALL_BYTES)
+        body = await _body(request)
+        proof = _proof(request)
         if request.url.path == transport.FLEET_PATH + transport.ACTIVATE_CALL:
             await run_in_threadpool(running.link.prepare, key, proof)
         answer = await run_in_threadpool(running.link.forward, request.url.path, body, proof)
         return Response(answer.content if answer.is_success else b"", answer.status_code)
 
     async def _hand_out(self, request: Request) -> Response:
-        key, running = self._member(request, 0)
+        key, running = self._enrolled_caller(request, 0)
         wish = pieces.Download.model_validate(dict(request.query_params))
         piece = await run_in_threadpool(running.depot.hand_out, key, _proof(request), wish)
         if piece is None:
@@ -102,9 +111,10 @@ class Gateway:
 
     async def _take_in(self, request: Request) -> Response:
         """What arrives of a piece is kept, even if the rest never does."""
-        key, running = self._member(request, pieces.MAX_PIECE_BYTES)
+        key, running = self._enrolled_caller(request, pieces.MAX_PIECE_BYTES)
         piece = pieces.Upload.model_validate(dict(request.query_params))
-        reply, offset = await run_in_threadpool(running.depot.expect, key, piece), piece.offset
+        reply = await run_in_threadpool(running.depot.expect, key, piece)
+        offset = piece.offset
         async for chunk in _chunks(request, pieces.MAX_PIECE_BYTES):
             if reply:
                 reply.write(offset, chunk)
@@ -115,9 +125,10 @@ class Gateway:
         place = pieces.Place(message_id=piece.message_id, size=piece.size, offset=received)
         return Response(headers={pieces.PLACE_HEADER: place.model_dump_json()})
 
-    def _member(self, request: Request, limit: int) -> tuple[str, Running]:
+    def _enrolled_caller(self, request: Request, limit: int) -> tuple[str, Running]:
         """The key of the enrolled lab that calls, and the link that it calls for."""
-        key, running = _caller(request, limit), self._running
+        key = _caller(request, limit)
+        running = self._running
         self._roster.read().lab_with(key)
         if running is None:
             raise RefusedError(Refusal.NOT_READY)
@@ -125,7 +136,7 @@ class Gateway:
 
 
 def bind(host: str, port: int, listen: str | None) -> socket.socket:
-    """By default, listen on loopback for a loopback host, and on every address otherwise."""
+    """Return the listening socket: by default on loopback for a loopback host, and on every address otherwise."""
     listen = listen or _default_listen(host)
     try:
         return socket.create_server((listen, port), family=socket.AF_INET6 if ":" in listen else socket.AF_INET)
@@ -139,6 +150,7 @@ def bind(host: str, port: int, listen: str | None) -> socket.socket:
 
 @contextmanager
 def serving(gateway: Gateway, listener: socket.socket, certificate: Path) -> Iterator[None]:
+    """Serve the gateway over TLS, in a thread, for the block."""
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
         gateway.app,
@@ -191,7 +203,8 @@ async def _body(request: Request) -> bytes:
 
 
 async def _chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
-    stream, give_up = request.stream(), asyncio.get_running_loop().time() + _BODY_S
+    stream = request.stream()
+    give_up = asyncio.get_running_loop().time() + _BODY_S
     while True:
         async with asyncio.timeout_at(give_up):
             chunk = await anext(stream, b"")

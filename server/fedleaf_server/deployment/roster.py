@@ -28,7 +28,10 @@ class _Ticket(files.Record):
 
 
 class Roster(files.Checksummed, frozen=False):
-    """`tickets` is keyed by each token's hash. `keys` holds the enrolled labs, and `barred` each key taken away."""
+    """The labs of a server.
+
+    `tickets` is keyed by each token's hash. `keys` holds the enrolled labs, and `barred` each key taken away.
+    """
 
     format: int = 2
     tickets: dict[str, _Ticket] = {}
@@ -37,14 +40,16 @@ class Roster(files.Checksummed, frozen=False):
     barred: list[str] = []
 
     def states(self) -> dict[str, LabState]:
-        now, unused = datetime.now(UTC), [ticket for ticket in self.tickets.values() if not ticket.used_by]
+        """Return the state of each lab, in order of name."""
+        now = datetime.now(UTC)
+        unused = [ticket for ticket in self.tickets.values() if not ticket.used_by]
         states: dict[str, LabState] = dict.fromkeys(self.revoked, "revoked")
         states |= {ticket.lab: "invited" if ticket.expires > now else "invite expired" for ticket in unused}
         states.update(dict.fromkeys(self.keys, "enrolled"))
         return dict(sorted(states.items()))
 
     def invite(self, lab: str, expires: datetime) -> str:
-        """A new token, which cancels the lab's unused ones. An enrolled lab keeps its key until the token is used."""
+        """Return a new token, which cancels the lab's unused ones. An enrolled lab keeps its key until it is used."""
         if not (lab.isprintable() and lab == lab.strip() and 0 < len(lab) <= _MAX_NAME):
             raise FedleafError(f"{lab!r} is no name for a lab. Give up to {_MAX_NAME} plain characters.")
         if (known := self.find(lab)) not in (None, lab):
@@ -71,26 +76,31 @@ class Roster(files.Checksummed, frozen=False):
             raise RefusedError(Refusal.KEY_TAKEN)
         if self.keys.get(ticket.lab, key) != key:
             self.barred.append(self.keys[ticket.lab])
-        self.keys[ticket.lab], self.tickets[_hash(token)] = key, ticket.model_copy(update={"used_by": key})
+        self.keys[ticket.lab] = key
+        self.tickets[_hash(token)] = ticket.model_copy(update={"used_by": key})
         self.revoked = [lab for lab in self.revoked if lab != ticket.lab]
         return ticket.lab
 
     def revoke(self, name: str) -> str:
+        """Shut a lab out, and return its name as the roster spells it."""
         lab = self.find(name)
         if lab is None:
             raise FedleafError(f"There is no lab {name}. The labs are: {', '.join(self.states()) or 'none yet'}.")
         self._cancel(lab)
-        self.barred += [self.keys.pop(lab)] if lab in self.keys else []
+        if lab in self.keys:
+            self.barred.append(self.keys.pop(lab))
         self.revoked = sorted({*self.revoked, lab})
         return lab
 
     def lab_with(self, key: str) -> str:
+        """Return the lab that is enrolled under a key. Raises RefusedError if there is none."""
         for lab, held in self.keys.items():
             if held == key:
                 return lab
         raise RefusedError(Refusal.REVOKED if key in self.barred else Refusal.UNKNOWN_KEY)
 
     def find(self, name: str) -> str | None:
+        """Return the lab of this name, in whatever letter case, or None."""
         return next((lab for lab in self.states() if _folded(lab) == _folded(name)), None)
 
     def _cancel(self, lab: str) -> None:
@@ -98,11 +108,14 @@ class Roster(files.Checksummed, frozen=False):
 
 
 class RosterFile:
+    """The stored roster, which several processes read and change."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._read: tuple[bytes, Roster] = b"", Roster()
 
     def read(self) -> Roster:
+        """Return the roster as it is now."""
         text = files.read(self._path) if self._path.exists() else b'{"format": 1}'
         if text != self._read[0]:
             self._read = text, files.parse(Roster, text, self._path)
@@ -110,7 +123,7 @@ class RosterFile:
 
     @contextmanager
     def edit(self) -> Iterator[Roster]:
-        """The change is saved unless the block raises."""
+        """Yield the roster to change. The change is saved unless the block raises."""
         with FileLock(self._path.with_name(".roster.lock")):
             roster = self.read().model_copy(deep=True)
             yield roster

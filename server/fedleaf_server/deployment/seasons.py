@@ -1,6 +1,7 @@
 """The server's runs, one folder each: which one `start` goes on with, and what a new one starts from."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,19 +10,22 @@ from fedleaf_common.config.settings import Plan
 from fedleaf_common.config.user_files import validate
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.protocol.enrolment import RunConfig
-from fedleaf_common.storage import files
-from fedleaf_server import checkpoint
+from fedleaf_common.storage import files, run_manifest
+from fedleaf_server import checkpoint, strategies
 from fedleaf_server.checkpoint import Checkpoint, History
 from fedleaf_server.federation import SUMS_FOLDER
 from fedleaf_server.labs.presence import QuorumPolicy
 
-_MANIFEST = "run.json"
-
 
 class Manifest(files.Stored):
+    """A server run's settings. `briefing` goes to the labs; the rest is the server's own business."""
+
+    format: int = 2
     briefing: RunConfig
     rules: QuorumPolicy
     started_over: bool = False
+    strategy: str | None = None
+    strategy_options: dict[str, float] = {}
 
 
 @dataclass(frozen=True)
@@ -36,51 +40,63 @@ class StartOptions:
     deadline: float | None = None
     next_season: bool = False
     start_over: bool = False
+    strategy: str | None = None
+    strategy_options: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
 class Run:
+    """One of the server's runs."""
+
     folder: Path
     manifest: Manifest
 
     @property
     def number(self) -> int:
+        """Its place among the server's runs, from 1."""
         return int(self.folder.name)
 
     @property
     def plan(self) -> Plan:
-        return Plan(rounds=self.manifest.briefing.rounds, seed=self.manifest.briefing.seed)
+        """The settings that decide its result, beside the recipe."""
+        manifest = self.manifest
+        return Plan(
+            rounds=manifest.briefing.rounds,
+            seed=manifest.briefing.seed,
+            strategy=manifest.strategy,
+            strategy_options=manifest.strategy_options,
+        )
 
     @property
     def history(self) -> History:
+        """Its record, as now stored."""
         return checkpoint.read_history(self.folder)
 
     @property
     def over(self) -> bool:
-        """Absent labs may still lack their models."""
+        """Whether it has ended. Absent labs may still lack their models."""
         return self.history.ended
 
     @property
     def failed(self) -> bool:
         """Whether its rounds are spent, and none of them changed the weights."""
-        rounds = self.history.rounds
-        return len(rounds) == self.plan.rounds and not any(summary.server_steps for summary in rounds)
+        history = self.history
+        return len(history.rounds) == self.plan.rounds and not history.learned
 
 
 def runs_in(folder: Path) -> list[Run]:
-    manifests = (path for path in folder.glob(f"*/{_MANIFEST}") if path.parent.name.isdecimal())
-    return sorted((Run(path.parent, files.load(Manifest, path)) for path in manifests), key=lambda run: run.number)
+    """Return the server's runs, the oldest first."""
+    return [Run(path, manifest) for path, manifest in run_manifest.numbered_runs(Manifest, folder)]
 
 
 def choose_run(folder: Path, options: StartOptions) -> Run:
-    """Resume the last run, unless a new one is asked for. A run in which nothing has happened takes new settings."""
+    """Return the last run, or a new one if that is asked for. A run that has not begun takes new settings."""
     runs = runs_in(folder)
     last = runs[-1] if runs else None
     rules, plan, recipe = _settings(last, options)
     if last is None:
-        return _create(folder / "001", [], rules, plan, recipe)
-    differences = [f"--{key} {was}" for key, was in last.plan if was != getattr(plan, key)]
-    differences += ["another recipe"] if recipe != last.manifest.briefing.recipe else []
+        return _create(run_manifest.next_folder(folder), [], rules, plan, recipe)
+    differences = _differences(last, plan, recipe)
     repeated = last.manifest.started_over and not differences and not last.failed  # The same command resumes.
     start_over = options.start_over and not repeated
     if start_over and last.over:
@@ -92,15 +108,27 @@ def choose_run(folder: Path, options: StartOptions) -> Run:
         if not last.over and options.seed is None:
             plan = plan.model_copy(update={"seed": plan.seed + 1})  # Labs give no round's answer to a second sum.
         rules = QuorumPolicy(labs=options.labs, quorum=options.quorum, deadline=rules.deadline)
-        return _create(folder / f"{last.number + 1:03}", runs, rules, plan, recipe, started_over=options.start_over)
-    if differences and (last.history.rounds or any((last.folder / SUMS_FOLDER).glob("*"))):
+        return _create(run_manifest.next_folder(folder), runs, rules, plan, recipe, started_over=options.start_over)
+    if last.history.rounds or any((last.folder / SUMS_FOLDER).glob("*")):
         remedy = "--next-season to start the next" if last.over else "--start-over to give it up"
-        raise FedleafError(
-            f"Run {last.number} has {' and '.join(differences)}. Leave those options out to resume it, or add {remedy}."
+        run_manifest.require_same(
+            differences, f"Run {last.number} has", f"Leave those options out to resume it, or add {remedy}."
         )
     if differences:
         return _create(last.folder, runs[:-1], rules, plan, recipe)
     return _stored(Run(last.folder, last.manifest.model_copy(update={"rules": rules})))
+
+
+def _differences(run: Run, plan: Plan, recipe: Recipe) -> list[str]:
+    """A phrase for each way in which a run is not the one asked for."""
+    stored = run.plan
+    found = run_manifest.differences(stored, plan, only=("rounds", "seed"), wording="--{key} {was}")
+    if run_manifest.differences(stored, plan, only=("strategy", "strategy_options")):
+        options = "".join(f" --strategy-option {key}={value:g}" for key, value in stored.strategy_options.items())
+        found.append(f"--strategy {stored.strategy or 'default'}{options}")
+    if recipe != run.manifest.briefing.recipe:
+        found.append("another recipe")
+    return found
 
 
 def _settings(last: Run | None, options: StartOptions) -> tuple[QuorumPolicy, Plan, Recipe]:
@@ -110,7 +138,11 @@ def _settings(last: Run | None, options: StartOptions) -> tuple[QuorumPolicy, Pl
     rules = validate(
         QuorumPolicy, merged(last.manifest.rules if last else QuorumPolicy(), *QuorumPolicy.model_fields), "The options"
     )
-    plan = validate(Plan, merged(last.plan if last else Plan(), "rounds", "seed"), "The options")
+    before = last.plan if last else Plan()
+    plan = validate(Plan, merged(before, "rounds", "seed", "strategy", "strategy_options"), "The options")
+    if plan.strategy != before.strategy and options.strategy_options is None:
+        plan = plan.model_copy(update={"strategy_options": {}})
+    strategies.usable(None, plan, masked=True)
     recipe = last.manifest.briefing.recipe if last and not options.recipe else load_recipe(options.recipe or "default")
     if recipe.frozen:
         raise FedleafError(
@@ -127,9 +159,16 @@ def _create(
     briefing = RunConfig(
         run_id=secrets.token_hex(16), rounds=plan.rounds, seed=plan.seed, recipe=recipe, continued=bool(finished)
     )
-    return _stored(Run(folder, Manifest(briefing=briefing, rules=rules, started_over=started_over)))
+    manifest = Manifest(
+        briefing=briefing,
+        rules=rules,
+        started_over=started_over,
+        strategy=plan.strategy,
+        strategy_options=plan.strategy_options,
+    )
+    return _stored(Run(folder, manifest))
 
 
 def _stored(run: Run) -> Run:
-    files.save(run.folder / _MANIFEST, run.manifest)
+    files.save(run.folder / run_manifest.FILE_NAME, run.manifest)
     return run

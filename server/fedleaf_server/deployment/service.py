@@ -34,14 +34,14 @@ def start(folder: ServerFolder, options: StartOptions, listen: str | None, progr
         site = folder.site
         with gateway.bind(site.host, site.port, listen) as listener:
             run = choose_run(folder.runs, options)
-            if run.over and all(_standing(folder, run, lab).finished for lab in folder.roster.read().keys):
+            if run.over and all(_status_of(folder, run, lab).finished for lab in folder.roster.read().keys):
                 progress.note(f"Run {run.number} is already complete. Start the next with --next-season.")
                 return summary.publish(folder, run)
             if folder.certificates.expires < datetime.now(UTC) + _RENEW_WITHIN:
                 folder.renew()
                 progress.note("The server's certificate was about to expire, and is renewed.")
             progress.note(f"Serving run {run.number} at {site.address}, {_starting_point(run)}")
-            door = gateway.Gateway(folder, lambda lab: _standing(folder, run, lab), progress)
+            door = gateway.Gateway(folder, lambda lab: _status_of(folder, run, lab), progress)
             with gateway.serving(door, listener, folder.certificates.server):
                 _supervise(folder, run, door, progress)
         results = summary.publish(folder, run)
@@ -60,7 +60,8 @@ def _starting_point(run: Run) -> str:
 
 def _supervise(folder: ServerFolder, run: Run, door: gateway.Gateway, progress: Progress) -> None:
     """If the link fails, start another and go on from the checkpoint."""
-    log, failures = folder.path / "superlink.log", 0
+    log = folder.path / "superlink.log"
+    failures = 0
     while True:
         started = time.monotonic()
         try:
@@ -69,9 +70,8 @@ def _supervise(folder: ServerFolder, run: Run, door: gateway.Gateway, progress: 
                 grid = LinkGrid(running.link, running.depot)
                 with _watching(presence):
                     door.connect(running)
-                    server_app(Job(run.folder, run.plan, presence, masked=True, progress=progress))(
-                        grid, grid.server_context
-                    )
+                    app = server_app(Job(run.folder, run.plan, presence, masked=True, progress=progress))
+                    app(grid, grid.server_context)
                     _let_labs_go(presence)
             return
         except httpx.HTTPError as error:
@@ -109,7 +109,7 @@ def _let_labs_go(presence: DeployedPresence) -> None:
         time.sleep(0.2)
 
 
-def _standing(folder: ServerFolder, run: Run, lab: str) -> LabStatus:
+def _status_of(folder: ServerFolder, run: Run, lab: str) -> LabStatus:
     history = run.history
     known = lab in history.labs and history.labs[lab].key == folder.roster.read().keys.get(lab)
     return LabStatus(

@@ -14,7 +14,10 @@ from fedleaf_server.deployment.seasons import Run, runs_in
 
 
 def summarise(folder: ServerFolder) -> ServerResults:
-    run, roster, live = next(reversed(runs_in(folder.runs)), None), folder.roster.read(), _live(folder)
+    """Return the present state of a server and its last run."""
+    run = next(reversed(runs_in(folder.runs)), None)
+    roster = folder.roster.read()
+    live = _live(folder)
     history = run.history if run else History()
     labs = {
         lab: LabSummary(

@@ -28,15 +28,18 @@ _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
 
 @dataclass(frozen=True)
 class Running:
+    """A SuperLink that is up, and the depot through which messages pass to it in pieces."""
+
     link: Link
     depot: Depot
 
 
 @contextmanager
 def superlink(folder: Path, log: Path) -> Iterator[Running]:
-    """`folder` holds the link's throwaway secrets. Raises httpx.HTTPError if the link does not come up."""
+    """Run a SuperLink for the block, with its throwaway secrets in `folder`. Raises httpx.HTTPError if it fails."""
     shutil.rmtree(folder, ignore_errors=True)
-    certificates, secret = Certificates(folder), secrets.token_hex(32).encode()
+    certificates = Certificates(folder)
+    secret = secrets.token_hex(32).encode()
     certificates.create(_LOOPBACK)
     files.write_atomically(folder / "secret", secret, secret=True)
     with socket.create_server((_LOOPBACK, 0)) as probe:
@@ -53,7 +56,8 @@ def superlink(folder: Path, log: Path) -> Iterator[Running]:
     command = [sys.executable, "-P", "-m", "fedleaf_common.flower_internals.superlink", "--enable-supernode-auth"]
     command += [f"--{name}={value}" for name, value in options.items()]
     environment = os.environ | {"FLWR_HOME": str(folder), "FLWR_LOG_LEVEL": "ERROR"}
-    url, trust = f"https://{_LOOPBACK}:{port}", ssl.create_default_context(cafile=certificates.authority)
+    url = f"https://{_LOOPBACK}:{port}"
+    trust = ssl.create_default_context(cafile=certificates.authority)
     with (
         log.open("ab") as output,
         subprocess.Popen(

@@ -133,7 +133,7 @@ def is_stateless(strategy: Strategy) -> bool:
 
 def _by_name(name: str, options: Mapping[str, float]) -> Strategy:
     if name not in NAMED:
-        raise FedleafError(f"There is no strategy {name}. Choose one of {', '.join(NAMED)}.")
+        raise FedleafError(f"There is no strategy {name}. Choose default, or one of {', '.join(NAMED)}.")
     named = NAMED[name]
     if unknown := sorted(options.keys() - named.defaults.keys()):
         valid = f"It takes {', '.join(named.defaults)}." if named.defaults else "It takes none."
