@@ -93,15 +93,15 @@ def _bare_seconds(trainer: LocalTrainer, name: str) -> float:
     backbone = trainer.extractor.backbones[name]
     hardware = trainer.extractor.hardware
     batches = [trainer.extractor.features(name, views) for views in trainer.batches(trainer.own_pipeline, 1)]
-    started = time.perf_counter()
-    for features in batches:
-        backbone.zero_grad()
-        with hardware.autocast(exact=False):
-            embedding = backbone.tail(features)
-        backbone.projection(embedding.float()).square().mean().backward()
-    if hardware.device.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() - started
+    with backbone.using(np.zeros(backbone.pin.length, np.float32)) as model:
+        started = time.perf_counter()
+        for features in batches:
+            model.zero_grad()
+            loss = model.from_trunk(features).square().mean()
+            loss.backward()  # type: ignore[no-untyped-call]
+        if hardware.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - started
 
 
 def _accuracy(trainers: Sequence[LocalTrainer], name: str, offset: Floats) -> float:
