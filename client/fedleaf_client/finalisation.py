@@ -53,10 +53,12 @@ class _FinalModel:
 
     @property
     def sure_from(self) -> float:
+        """The probability from which an answer counts as sure."""
         return answers.sure_from(len(self.ensemble.predictable))
 
     @property
     def calibration(self) -> CalibrationInfo:
+        """The temperature, and the photos on which it and the detector rest."""
         return CalibrationInfo(
             temperature=self.selection.selected.temperature,
             calibration_photos=self.selection.choice.validation_photos,

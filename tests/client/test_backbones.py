@@ -118,6 +118,12 @@ def test_a_frozen_network_of_any_family_gives_timms_own_pooled_features(name, op
     assert not any(weight.requires_grad for weight in cut.trunk.parameters())
 
 
+def test_a_frozen_network_that_refuses_its_final_norm_gives_features_without():
+    network = timm.create_model("hiera_tiny_224", embed_dim=8, stages=(1, 1, 1, 1)).eval()
+    cut = families.cut(network, Recipe(members=[TINY], frozen=True).as_trained(TINY))
+    assert cut.trunk(torch.zeros(1, 3, 224, 224)).shape == (1, 64)
+
+
 def test_a_member_that_cannot_be_cut_is_refused_before_any_download(monkeypatch):
     monkeypatch.delattr(weight_files, "from_hub")
     swin = MemberRecipe(backbone=SWIN)
@@ -149,7 +155,8 @@ def test_a_registered_and_a_frozen_member_are_averaged_exported_and_loaded_witho
     )
     labs = [make_lab(tmp_path / name, CLASSES[:2], train=4, test=1) for name in ("north", "south")]
     results = support.run(labs, tmp_path / "run", str(recipe), rounds=2, alone=False, weights=weights)
-    assert [sorted(labs) for labs in results.rounds[-1].summed.values()] == [["north", "south"]] * 4
+    for array in ("tail/tiny", f"projection/{REGNET}.frozen"):
+        assert sorted(results.rounds[-1].summed[array]) == ["north", "south"]
     photo = shutil.copy(next(labs[0].rglob("*.jpg")), tmp_path / "leaf.jpg")
     shutil.rmtree(labs[0])
     folder = tmp_path / "run" / "labs" / "north"

@@ -250,10 +250,11 @@ class _LastMap(nn.Module):
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network = network
+        self.with_final_norm = not type(network).__name__.startswith("Hiera")  # Those refuse to apply theirs.
 
     def forward(self, pictures: Tensor) -> Tensor:
         maps: list[Tensor] = self.network.forward_intermediates(
-            pictures, indices=1, norm=True, output_fmt="NCHW", intermediates_only=True
+            pictures, indices=1, norm=self.with_final_norm, output_fmt="NCHW", intermediates_only=True
         )
         return maps[-1]
 

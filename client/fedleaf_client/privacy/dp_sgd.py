@@ -34,6 +34,7 @@ class _SecureOptimiser(DPOptimizer):  # type: ignore[misc]
     """Opacus's optimiser with secure noise. Its own secure mode needs torchcsprng, which no current PyTorch has."""
 
     def add_noise(self) -> None:
+        """Add noise from the system's secure source to each clipped sum."""
         for weight in self.params:
             drawn = noise.gaussian(self.noise_multiplier * self.max_grad_norm, *weight.shape)
             weight.grad = weight.summed_grad + torch.from_numpy(drawn).to(weight)
