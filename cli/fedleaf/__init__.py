@@ -1,33 +1,73 @@
 """Federated learning for crop disease.
 
-import fedleaf
-model = fedleaf.load("run/labs/north/model.onnx")
-print(model.predict("leaf.jpg").label)
+    import fedleaf
+
+    results = fedleaf.simulate(["photos/north", "photos/south"], out="run")
+    model = fedleaf.load("run/labs/north/model.onnx")
+    print(model.predict("leaf.jpg").label)
+
+Each name imports what it needs when it is first used, so that diagnosis never loads PyTorch or Flower.
 """
 
-import os
-from pathlib import Path
-from typing import TYPE_CHECKING
+import importlib
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
+from fedleaf.diagnosis import evaluate, inspect, load
+from fedleaf.settings import SimulationSettings
+from fedleaf.training import load_module, load_results, round_figures, simulate
 from fedleaf_common.errors import FedleafError
 
 if TYPE_CHECKING:
-    from fedleaf_client.diagnosis.model import Model
-    from fedleaf_common.reports.evaluation import Assessment
+    from fedleaf_client.imaging.custom_steps import register_step
+    from fedleaf_client.models.registry import BackboneParts, register_backbone
+    from fedleaf_client.training.hooks import FedProx, LocalRound, TrainingHook
+    from fedleaf_common.config.recipe import Recipe
+    from fedleaf_common.results import Results
 
-__all__ = ["FedleafError", "evaluate", "load"]
+    __version__: str
+
+__all__ = [
+    "BackboneParts",
+    "FedProx",
+    "FedleafError",
+    "LocalRound",
+    "Recipe",
+    "Results",
+    "SimulationSettings",
+    "TrainingHook",
+    "__version__",
+    "evaluate",
+    "inspect",
+    "load",
+    "load_module",
+    "load_results",
+    "register_backbone",
+    "register_step",
+    "round_figures",
+    "simulate",
+]
+
+_MODULE_OF = {
+    "BackboneParts": "fedleaf_client.models.registry",
+    "FedProx": "fedleaf_client.training.hooks",
+    "LocalRound": "fedleaf_client.training.hooks",
+    "Recipe": "fedleaf_common.config.recipe",
+    "Results": "fedleaf_common.results",
+    "TrainingHook": "fedleaf_client.training.hooks",
+    "register_backbone": "fedleaf_client.models.registry",
+    "register_step": "fedleaf_client.imaging.custom_steps",
+}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return version("fedleaf")
+        if name in _MODULE_OF:
+            return getattr(importlib.import_module(_MODULE_OF[name]), name)
+        raise AttributeError(f"module 'fedleaf' has no attribute {name!r}")
 
 
-def load(model: str | os.PathLike[str]) -> "Model":
-    """Open a lab's model.onnx. Needs neither PyTorch nor a network."""
-    from fedleaf_client.diagnosis.model import Model
-
-    return Model(model)
-
-
-def evaluate(model: "Model", photos: str | os.PathLike[str]) -> "Assessment":
-    """Score a model on a folder of class folders, without the photos that it is known to have trained on."""
-    from fedleaf_client.diagnosis.assessment import assess
-    from fedleaf_common.progress import Progress
-
-    return assess(model, Path(photos), Progress())
+def __dir__() -> list[str]:
+    return __all__

@@ -77,6 +77,7 @@ def save_weights(folder: Annotated[Path, Argument(metavar="DIR")], recipe: Recip
 
 
 def main() -> None:
+    """Run the command. A problem that the user can fix ends in one message, and anything else in a traceback."""
     warnings.filterwarnings("ignore", module=r"PIL\.")  # Of broken tags beside sound pixels.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")

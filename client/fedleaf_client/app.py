@@ -31,41 +31,57 @@ _ANSWERS: dict[type[Request], _Answer] = {
     messages.Unmask: lambda lab, request: _masker(lab).unmask(request),
 }
 MESSAGE_TYPES = frozenset(kind.message_type for kind in _ANSWERS)
-_FAILURES = {PhotoChangedError: Failure.PHOTOS, FloatingPointError: Failure.DIVERGED, OSError: Failure.STORAGE}
+_FAILURES = {
+    PhotoChangedError: Failure.PHOTOS,
+    FloatingPointError: Failure.DIVERGED,
+    OSError: Failure.STORAGE,
+    FedleafError: Failure.INTERNAL,
+}
 
 
 def client_app(
-    find_lab: Callable[[Context], Lab], *, narrate: bool = False, mods: list[Mod] | None = None
+    find_lab: Callable[[Context], Lab],
+    *,
+    narrate: bool = False,
+    raise_bugs: bool = False,
+    mods: list[Mod] | None = None,
 ) -> ClientApp:
-    """`narrate` tells of each stage as the server asks for it, which a lab cannot see in any other way."""
+    """The ClientApp that answers for the lab that `find_lab` gives. Of a failure, only its code leaves the lab.
+
+    `narrate` tells of each phase as the server asks for it, which a deployed lab cannot see in any other way.
+    An error that nobody foresaw is logged with its traceback, or with `raise_bugs` raised to whoever runs the app.
+    """
+
+    def handler(kind: type[Request], answer: _Answer) -> Callable[[Message, Context], Message]:
+        def handle(message: Message, context: Context) -> Message:
+            lab = find_lab(context)
+            try:
+                request = wire.unpack(kind, message.content)
+                if narrate and (phase := _phase(request)):
+                    lab.progress.note(phase)
+                return Message(wire.pack(_reply(lab, request, answer)), reply_to=message)
+            except Exception as error:
+                failure = _foreseen(error)
+                if failure:
+                    lab.progress.warn(f"{lab.name}: {error}")
+                elif raise_bugs:
+                    raise
+                else:
+                    failure = Failure.INTERNAL
+                    lab.progress.error(f"{lab.name}: {error!r}", error)
+                return Message(Error(failure.value, failure.name), reply_to=message)
+
+        return handle
+
     app = ClientApp(mods=mods)
     for kind, answer in _ANSWERS.items():
         category, action = kind.message_type.split(".")
-        getattr(app, category)(action)(_handler(kind, answer, find_lab, narrate))
+        getattr(app, category)(action)(handler(kind, answer))
     return app
 
 
-def _handler(
-    kind: type[Request], answer: _Answer, find_lab: Callable[[Context], Lab], narrate: bool
-) -> Callable[[Message, Context], Message]:
-    def handle(message: Message, context: Context) -> Message:
-        lab = find_lab(context)
-        try:
-            request = wire.unpack(kind, message.content)
-            if narrate and (stage := _stage(request)):
-                lab.progress.note(stage)
-            return Message(wire.pack(_reply(lab, request, answer)), reply_to=message)
-        except Exception as error:
-            failure = _failure(error)
-            unforeseen = failure == Failure.INTERNAL and not isinstance(error, FedleafError)
-            lab.progress.note(f"{lab.name}: {error!r}" if unforeseen else f"{lab.name}: {error}")
-            return Message(Error(failure.value, failure.name), reply_to=message)
-
-    return handle
-
-
 def _reply(lab: Lab, request: Request, answer: _Answer) -> Reply:
-    """No request can switch a lab's masking off."""
+    """The lab's answer, masked if the lab masks. No request can switch that off."""
     work = partial(lab.within_memory, partial(answer, lab, request))
     if isinstance(request, Question) and lab.masker:
         return lab.masker.contribute(request, work)
@@ -73,11 +89,15 @@ def _reply(lab: Lab, request: Request, answer: _Answer) -> Reply:
     return reply
 
 
-def _stage(request: Request) -> str | None:
-    if isinstance(request, messages.Train):
-        return f"Round {request.number}"
-    stages = {messages.ScoreMembers: "Tuning the fusion", messages.Finish: "Testing and exporting"}
-    return next((stage for kind, stage in stages.items() if isinstance(request, kind)), None)
+def _phase(request: Request) -> str | None:
+    match request:
+        case messages.Train():
+            return f"Round {request.number}"
+        case messages.ScoreMembers():
+            return "Tuning the fusion"
+        case messages.Finish():
+            return "Testing and exporting"
+    return None
 
 
 def _masker(lab: Lab) -> Masker:
@@ -86,7 +106,8 @@ def _masker(lab: Lab) -> Masker:
     return lab.masker
 
 
-def _failure(error: Exception) -> Failure:
+def _foreseen(error: Exception) -> Failure | None:
+    """The code of a failure that is no bug."""
     if isinstance(error, LabError):
         return error.failure
-    return next((failure for kind, failure in _FAILURES.items() if isinstance(error, kind)), Failure.INTERNAL)
+    return next((failure for kind, failure in _FAILURES.items() if isinstance(error, kind)), None)

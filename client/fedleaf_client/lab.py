@@ -22,13 +22,13 @@ from fedleaf_common.fusion import selection
 from fedleaf_common.progress import Progress
 from fedleaf_common.protocol import messages
 from fedleaf_common.protocol.messages import Contribution, Done, Failure, LabError, Part
-from fedleaf_common.results import TrainingMode
+from fedleaf_common.results import CurvePoint, TrainingMode
 from fedleaf_common.storage import files
 
 if TYPE_CHECKING:
     from fedleaf_client.privacy.dp_trainer import DpTrainer
 
-_KINDS: tuple[TrainingMode, ...] = ("federated", "alone")
+_MODES: tuple[TrainingMode, ...] = ("federated", "alone")
 _UNTRAINED_FILE = "untrained.json"
 
 
@@ -40,10 +40,11 @@ class _Untrained(files.Stored):
 
 @dataclass(frozen=True)
 class Lab:
-    """All that a lab must remember between messages is on disk, so it survives a restart at any point.
+    """One lab in one run. All that it must remember between messages is on disk, so it survives any restart.
 
     Without an `exporter` it writes no model. With a `masker`, no sum gets its values unmasked.
-    With `privacy`, all that its photos affect is noisy.
+    With `privacy`, all that its photos affect is noisy. Its yardstick is the model that it trains alone for comparison,
+    if the plan asks for one and the lab `has_yardstick`.
     """
 
     trainer: LocalTrainer
@@ -54,42 +55,61 @@ class Lab:
     min_labs: int = 1
     masker: Masker | None = None
     privacy: "DpTrainer | None" = None
+    has_yardstick: bool = True
     on_finish: Callable[[messages.Finish], None] = lambda request: None
 
     @property
     def name(self) -> str:
+        """What the server and the other labs call it."""
         return self.trainer.dataset.name
 
     @property
     def weight(self) -> int:
+        """Its weight in the mean over labs."""
         return updates.lab_weight(self.privacy.photos if self.privacy else len(self.trainer.dataset.on("train")))
 
     @property
     def parts(self) -> tuple[Part, ...]:
+        """The parts of each backbone that it trains."""
         return ("projection",) if self.privacy else ("tail", "projection")
 
     @property
     def names_classes(self) -> bool:
+        """Whether it trains towards name anchors, and not with a head of its own."""
         return not self.trainer.extractor.plan.local_heads
 
+    @property
+    def finished(self) -> bool:
+        """Whether it has stored its outcome. It then deletes its working files."""
+        return (self.home / OUTCOME_FILE).exists()
+
+    @property
+    def state_file(self) -> Path:
+        """The file that holds its federated training between rounds."""
+        return self._state_file("federated")
+
+    def curve(self) -> dict[int, CurvePoint]:
+        """Its loss and validation accuracy in the federated rounds so far."""
+        return self._state("federated").log.curve
+
     def within_memory(self, work: Callable[[], Any]) -> Any:
-        """Every answer starts from what is on disk, so one that a full GPU cut short can be worked out again."""
+        """Do `work`, and again if a full GPU cut it short. That is safe, since every answer starts from the disk."""
         return self.trainer.extractor.within_memory(work)
 
-    def require_whole_tracks(self) -> None:
-        """Name a damaged training state before the run goes on, as the others would else finish without this lab."""
-        if not (self.home / OUTCOME_FILE).exists():
-            for kind in _KINDS:
-                require_whole(self._files(kind)[0])
+    def require_whole_states(self) -> None:
+        """Name a damaged training state before the run goes on, or the others would finish without this lab."""
+        for mode in _MODES:
+            require_whole(self._state_file(mode))
 
     def describe(self, request: messages.Describe) -> messages.Profile:
+        """Say which backbones the lab holds, and how it takes part."""
         extractor = self.trainer.extractor
         return messages.Profile(
             weight=self.weight,
             pins={name: backbone.pin for name, backbone in extractor.backbones.items()},
             reach={
-                name: updates.reach(b.member, extractor.spec.recipe_of(name).training)
-                for name, b in extractor.backbones.items()
+                name: updates.reach(backbone.member, extractor.spec.recipe_of(name).training)
+                for name, backbone in extractor.backbones.items()
             },
             members=extractor.spec.members,
             parts=self.parts,
@@ -98,7 +118,9 @@ class Lab:
         )
 
     def train(self, request: messages.Train) -> Contribution:
-        trainer, state = self.trainer, self._state("federated")
+        """Score the shared weights, train one round from them, and give the change."""
+        trainer = self.trainer
+        state = self._state("federated")
         offsets = transfer.offsets_in(trainer.extractor, request)
         if not offsets:
             raise LabError(Failure.OTHER_BACKBONE)
@@ -114,9 +136,10 @@ class Lab:
         arrays = transfer.encoded(trainer.extractor, changes, request, weight=self.weight, parts=self.parts)
         state.trained(request.number, loss)
         state.save()
-        # The filter speaks for the naming backbones, so only a lab that trains them all can add to it.
-        named = offsets.keys() >= set(request.naming) and self.names_classes
-        trained = names.sketch(trainer.dataset.classes[label].key for label in trainer.own if named)
+        # The Bloom filter lists the classes that all the anchored backbones know, so a lab must train them all to add.
+        adds_classes = self.names_classes and offsets.keys() >= set(request.naming)
+        labels = trainer.own if adds_classes else []
+        trained = names.sketch(trainer.dataset.classes[label].key for label in labels)
         return Contribution(arrays=arrays | {"trained": names.blinded(trained)} | self._health(state, offsets))
 
     def deliver(self, request: messages.Deliver) -> messages.Receipt:
@@ -126,7 +149,8 @@ class Lab:
         the server could test one lab's class names, or set that lab's counts apart from its circle's.
         """
         messages.expect(request.trained, np.int16, names.SKETCH_SLOTS)
-        trainer, state = self.trainer, self._state("federated")
+        trainer = self.trainer
+        state = self._state("federated")
         shared = transfer.offsets_in(trainer.extractor, request)
         state.offsets = shared
         by_name = self.names_classes and shared.keys() & {*request.naming} & {*trainer.extractor.spec.anchored}
@@ -149,16 +173,19 @@ class Lab:
         return messages.Receipt(tunes=tunes, members=ensemble.spec.members, fusion=ensemble.spec.fusion)
 
     def review(self, request: messages.Review) -> Contribution:
+        """Give the validation counts of the delivered weights, by which the server checks the last round."""
         state = self._delivered(request)
         if request.after > self.trainer.extractor.plan.rounds:
             raise LabError(Failure.MALFORMED)
         return Contribution(arrays=self._health(state, _shared_offsets(state)))
 
     def score_members(self, request: messages.ScoreMembers) -> Contribution:
+        """Give the validation counts of each member of the ensemble."""
         scores = self._scores_for_server(request)
         return Contribution(arrays={"counts": selection.member_sums(scores.probabilities, scores.truth)})
 
     def score_fusions(self, request: messages.ScoreFusions) -> Contribution:
+        """Give the validation counts of each fusion that the server proposes."""
         scores = self._scores_for_server(request)
         if any(len(candidate.weights) != len(scores.probabilities) for candidate in request.candidates):
             raise LabError(Failure.MALFORMED)
@@ -166,9 +193,10 @@ class Lab:
         return Contribution(arrays={"counts": counts})
 
     def finish(self, request: messages.Finish) -> Done:
-        if not (self.home / OUTCOME_FILE).exists():
+        """Choose, test and export the lab's model, and delete the working files."""
+        if not self.finished:
             ensembles: dict[TrainingMode, Ensemble] = {"federated": self._final_ensemble()}
-            if self.trainer.extractor.plan.alone:
+            if self._trains_yardstick:
                 ensembles["alone"] = self._ensemble("alone", self._train_alone([]))
                 ensembles["alone"].fit()
             finalise(
@@ -181,9 +209,9 @@ class Lab:
                 rounds=request.rounds,
             )
         self.on_finish(request)
-        for kind in _KINDS:
-            for path in self._files(kind):
-                files.remove(path)
+        for mode in _MODES:
+            files.remove(self._state_file(mode))
+            files.remove(self._heads_file(mode))
         (self.home / _UNTRAINED_FILE).unlink(missing_ok=True)
         if self.masker:
             self.masker.close()
@@ -191,19 +219,20 @@ class Lab:
             self.privacy.close()
         return Done()
 
-    def _state(self, kind: TrainingMode) -> TrainingState:
-        return TrainingState(self.trainer, self._files(kind)[0])
+    def _state(self, mode: TrainingMode) -> TrainingState:
+        return TrainingState(self.trainer, self._state_file(mode))
 
-    def _ensemble(self, kind: TrainingMode, state: TrainingState) -> Ensemble:
-        return Ensemble(self.trainer, state, self._files(kind)[1])
+    def _ensemble(self, mode: TrainingMode, state: TrainingState) -> Ensemble:
+        return Ensemble(self.trainer, state, self._heads_file(mode))
 
     def _final_ensemble(self) -> Ensemble:
         """The delivered backbones, with the lab's own in place of any that do not know its classes."""
-        state, path = self._state("federated"), self.home / _UNTRAINED_FILE
+        state = self._state("federated")
+        path = self.home / _UNTRAINED_FILE
         untrained = files.load(_Untrained, path).backbones if path.exists() else []
         if set(untrained) <= set(state.log.local):
             return self._ensemble("federated", state)
-        self.progress.note(f"{self.name} completed no round of {', '.join(untrained)}, and uses its own training.")
+        self.progress.warn(f"{self.name} completed no round of {', '.join(untrained)}, and uses its own training.")
         state.offsets = {name: offset for name, offset in state.offsets.items() if name not in untrained}
         state.log.local = [name for name in self.trainer.extractor.backbones if name in (*state.log.local, *untrained)]
         if not _shared_offsets(state):
@@ -215,13 +244,23 @@ class Lab:
         state.save()
         return ensemble
 
-    def _files(self, kind: TrainingMode) -> tuple[Path, Path]:
-        return self.home / f"{kind}.safetensors", self.home / f"{kind}-heads.safetensors"
+    def _state_file(self, mode: TrainingMode) -> Path:
+        return self.home / f"{mode}.safetensors"
+
+    def _heads_file(self, mode: TrainingMode) -> Path:
+        return self.home / f"{mode}-heads.safetensors"
+
+    @property
+    def _trains_yardstick(self) -> bool:
+        return self.has_yardstick and self.trainer.extractor.plan.alone
 
     def _train_alone(self, at_least: list[str]) -> TrainingState:
-        extractor, state = self.trainer.extractor, self._state("alone")
+        """The lab's own training of all its backbones if it has a yardstick, and otherwise of those `at_least`."""
+        extractor = self.trainer.extractor
+        state = self._state("alone")
+        backbones = list(extractor.backbones) if self._trains_yardstick else at_least
         with self.progress.bar(f"{self.name} alone", extractor.plan.rounds, len(state.log.curve)) as advance:
-            train_alone(self.trainer, state, list(extractor.backbones) if extractor.plan.alone else at_least, advance)
+            train_alone(self.trainer, state, backbones, advance)
         return state
 
     def _score(self, state: TrainingState, offsets: Mapping[str, Floats], request: messages.Weights) -> None:
@@ -249,11 +288,11 @@ class Lab:
         return state
 
     def _may_count(self, state: TrainingState) -> bool:
-        """Whether the lab's counts are those of the delivered weights. Any others would be no cover for its circle."""
+        """Whether the lab's counts are of the delivered weights. Others would not hide its peers' counts in a sum."""
         return self.masker is None or any(offset.any() for offset in _shared_offsets(state).values())
 
     def _scores_for_server(self, request: messages.AboutDelivered) -> Scores:
-        """A lab with nothing to add refuses: zeros would pass for cover, and leave its peers' counts exposed."""
+        """The validation scores to count. A lab with none refuses, since zeros would not hide its peers' counts."""
         scores = self._ensemble("federated", self._delivered(request)).validation()
         if self.privacy or not len(scores.truth):
             raise LabError(Failure.POLICY, "The server asked for fusion counts, which this lab does not give.")

@@ -17,30 +17,27 @@ _WHOLE_RATE = 2e-4
 
 
 def settled(settings: Settings) -> Settings:
-    """With the settings that its method implies."""
+    """The settings with those that their method implies. Refuses those that the method cannot go with."""
     method = settings.method
-    conflicts = {
-        "--masking, since it needs each lab's own values": settings.masking and method in ("pooled", "median"),
-        "--epsilon": settings.epsilon and method in ("pooled", "fedprox", "whole", "median"),
-        "--local-heads, --share or --dropouts": method == "pooled"
-        and (settings.local_heads or settings.share < 1 or settings.dropouts),
-    }
-    for other, found in conflicts.items():
-        if found:
-            raise FedleafError(f"--method {method} does not go with {other}. Leave one of them out.")
+    if settings.masking and method in ("pooled", "median"):
+        raise _conflict(method, "--masking, since it needs each lab's own values")
+    if settings.epsilon and method in ("pooled", "fedprox", "whole", "median"):
+        raise _conflict(method, "--epsilon")
+    if method == "pooled" and (settings.local_heads or settings.share < 1 or settings.dropouts):
+        raise _conflict(method, "--local-heads, --share or --dropouts")
     if method in ("fedavg", "fedprox"):
         return settings.model_copy(update={"local_heads": True, "max_server_step": 1.0})
     return settings.model_copy(update={"alone": settings.alone or method == "alone"})
 
 
 def whole(spec: EnsembleSpec) -> EnsembleSpec:
+    """The same ensemble with every layer of every backbone trained, at a rate that the early layers bear."""
+
     def uncut(recipe: Recipe) -> Recipe:
-        members = (
-            m.model_copy(
-                update={"whole": True, "max_weights": None, "learning_rate": min(m.learning_rate, _WHOLE_RATE)}
-            )
-            for m in recipe.members
-        )
+        members = []
+        for member in recipe.members:
+            rate = min(member.learning_rate, _WHOLE_RATE)
+            members.append(member.model_copy(update={"whole": True, "max_weights": None, "learning_rate": rate}))
         return recipe.model_copy(update={"members": tuple(members)})
 
     return EnsembleSpec(uncut(spec.own), spec.common and uncut(spec.common))
@@ -67,3 +64,7 @@ def pool(labs: Sequence[Dataset], specs: Sequence[EnsembleSpec], rounds: int) ->
     total = sum(round_size(len(lab.on("train")), recipe.training, rounds)[0] for lab in labs)
     steps = {"min_steps": total, "max_steps": total}
     return together, EnsembleSpec(recipe.model_copy(update={"training": recipe.training.model_copy(update=steps)}))
+
+
+def _conflict(method: str, other: str) -> FedleafError:
+    return FedleafError(f"--method {method} does not go with {other}. Leave one of them out.")

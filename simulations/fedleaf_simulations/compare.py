@@ -20,10 +20,11 @@ from fedleaf_common.metrics import ranking
 from fedleaf_common.progress import Progress
 from fedleaf_common.reports.page import render_comparison
 from fedleaf_common.results import Comparison, ComparisonRow, Evaluation, Results, TrainingMode
-from fedleaf_common.storage import files
+from fedleaf_common.storage import files, output_paths, run_manifest
 from fedleaf_simulations import baselines
-from fedleaf_simulations.run_folder import RunFolder
 from fedleaf_simulations.simulate import simulate
+
+_TERMS_FILE = "terms.json"
 
 
 class _Terms(files.Stored):
@@ -58,30 +59,31 @@ def compare(
     seeds: int,
     fusions: bool,
 ) -> Comparison:
-    """With `fusions`, each recipe's fusion rules are the contestants. They cost no further training."""
+    """Measure each recipe under each method, and write comparison.json and comparison.html in `out`.
+
+    With `fusions`, each recipe's fusion rules get rows too. They cost no further training.
+    """
     methods = list(dict.fromkeys(methods or [settings.method]))
     if len(recipes) * len(methods) < 2 and not fusions:
         raise FedleafError(
             "There is only one thing to compare. Add a --recipe, --backbone, --without, --method or --fusions."
         )
-    settings, terms_file = settings.model_copy(update={"alone": False, "method": "fedleaf"}), out / "terms.json"
+    settings = settings.model_copy(update={"alone": False, "method": "fedleaf", "export": False})
     for method in methods:
         baselines.settled(settings.model_copy(update={"method": method}))
-    RunFolder(out).require_apart(photos)
-    if files.occupied(out, terms_file):
-        raise FedleafError(f"{out} already holds something that is no comparison. Give another --out.")
+    output_paths.require_outside(out, photos)
+    output_paths.require_own_folder(out / _TERMS_FILE, "comparison", "Give another --out.")
     labs = {lab.name: snapshot.fingerprint(lab) for lab in (read_dataset(site, progress) for site in photos)}
-    terms = _Terms(plan=settings.plan, common=settings.common, folds=folds, labs=labs)
+    repeats = folds or seeds
     with files.exclusive(out):
-        if terms_file.exists() and any(out.glob("runs/*.json")) and files.load(_Terms, terms_file) != terms:
-            raise FedleafError(f"{out} holds a comparison with other photos, folds or settings. Give another --out.")
-        files.save(terms_file, terms)
+        _claim(out, _Terms(plan=settings.plan, common=settings.common, folds=folds, labs=labs))
         measured: dict[str, list[_Measured]] = {}
+        # Training alone goes first: it comes with a federated run, which then need not be repeated.
+        methods.sort(key=lambda method: method != "alone")
         for name, recipe in recipes.items():
-            # Training alone comes with a federated run, which then need not be repeated.
-            for method, index in itertools.product(sorted(methods, key="alone".__ne__), range(folds or seeds)):
-                row = name if len(methods) == 1 else method if len(recipes) == 1 else f"{name}, {method}"
-                progress.note(f"{row}: {'fold' if folds else 'seed'} {index + 1} of {folds or seeds}")
+            for method, index in itertools.product(methods, range(repeats)):
+                row = _row_name(name, method, recipes=len(recipes), methods=len(methods))
+                progress.note(f"{row}: {'fold' if folds else 'seed'} {index + 1} of {repeats}")
                 varied = settings.model_copy(update={"method": method})
                 measured.setdefault(row, []).append(_measure(photos, out, recipe, varied, progress, index, folds))
             shutil.rmtree(out / "cache", ignore_errors=True)
@@ -89,6 +91,28 @@ def compare(
         files.save(out / "comparison.json", comparison)
         files.write_atomically(out / "comparison.html", render_comparison(comparison).encode())
     return comparison
+
+
+def _claim(out: Path, terms: _Terms) -> None:
+    """Store the terms, or if the folder has measured a run already, require that they are the same."""
+    if any(out.glob("runs/*.json")):
+        stored = files.load(_Terms, out / _TERMS_FILE)
+        differences = run_manifest.differences(stored.plan, terms.plan)
+        differences += run_manifest.differences(stored, terms, only=["common", "folds"])
+        if stored.labs != terms.labs:
+            differences.append("other photos")
+        subject = f"{out} holds a comparison with other photos, folds or settings:"
+        run_manifest.require_same(differences, subject, "Give another --out.")
+    files.save(out / _TERMS_FILE, terms)
+
+
+def _row_name(recipe: str, method: Baseline, *, recipes: int, methods: int) -> str:
+    """A row is named after what varies."""
+    if methods == 1:
+        return recipe
+    if recipes == 1:
+        return method
+    return f"{recipe}, {method}"
 
 
 def _measure(
@@ -100,20 +124,21 @@ def _measure(
     index: int,
     folds: int | None,
 ) -> _Measured:
-    def place(method: Baseline) -> Path:
+    """The figures of one fold or seed, from its file if it was measured before."""
+
+    def file_of(method: Baseline) -> Path:
         return out / "runs" / f"{recipe.digest[:16]}-{method}-{index + 1}.json"
 
-    folder = (path := place(settings.method)).with_suffix("")
+    path = file_of(settings.method)
+    folder = path.with_suffix("")
     if not path.exists():
         resplit = partial(split.fold, index=index, folds=folds) if folds else None
-        seeded, started = (
-            settings.model_copy(update={"export": False, "seed": settings.seed + (0 if folds else index)}),
-            time.monotonic(),
-        )
+        seeded = settings if folds else settings.model_copy(update={"seed": settings.seed + index})
+        started = time.monotonic()
         results = simulate(photos, folder, seeded, progress, recipe=recipe, resplit=resplit, cache=out / "cache")
         if settings.method == "alone":
-            if not place("fedleaf").exists():
-                files.save(place("fedleaf"), _figures(results, "federated", None))
+            if not file_of("fedleaf").exists():
+                files.save(file_of("fedleaf"), _figures(results, "federated", None))
             files.save(path, _figures(results, "alone", None))
         else:
             files.save(path, _figures(results, "federated", time.monotonic() - started))
@@ -121,12 +146,12 @@ def _measure(
     return files.load(_Measured, path)
 
 
-def _figures(results: Results, kind: TrainingMode, seconds: float | None) -> _Measured:
-    tests: dict[str, Evaluation] = {n: test for n, lab in results.labs.items() if (test := getattr(lab.test, kind))}
+def _figures(results: Results, mode: TrainingMode, seconds: float | None) -> _Measured:
+    tests: dict[str, Evaluation] = {n: test for n, lab in results.labs.items() if (test := getattr(lab.test, mode))}
     if results.unfinished or not tests:
         cause = "a lab did not finish" if results.unfinished else "no lab has test photos"
         raise FedleafError(f"A run cannot be scored, because {cause}. Fix that, then run the same command again.")
-    fused = len(results.fusion.backbones) > 1 and kind == "federated"
+    fused = len(results.fusion.backbones) > 1 and mode == "federated"
     rules = {trial.name: results.mean_test_accuracy(trial.name) for trial in results.fusion.trials if fused}
     return _Measured(
         accuracy=fmean(test.accuracy for test in tests.values()),
@@ -140,21 +165,22 @@ def _figures(results: Results, kind: TrainingMode, seconds: float | None) -> _Me
 def _summarise(measured: Mapping[str, list[_Measured]], plan: Plan, folds: int | None, *, fusions: bool) -> Comparison:
     rows = {}
     for name, runs in measured.items():
-        rows[name] = _contestant(
+        times = [run.seconds for run in runs if run.seconds]
+        rows[name] = _row(
             [run.accuracy for run in runs],
             macro_f1=fmean(run.macro_f1 for run in runs),
-            seconds=fmean(times) if (times := [run.seconds for run in runs if run.seconds]) else None,
+            seconds=fmean(times) if times else None,
             labs={lab: fmean(run.labs[lab] for run in runs if lab in run.labs) for lab in runs[0].labs},
         )
-        for rule in runs[0].rules if fusions else ():
-            if all(rule in run.rules for run in runs):
-                rows[f"{name}: {rule}"] = _contestant([run.rules[rule] for run in runs])
+        for rule in runs[0].rules:
+            if fusions and all(rule in run.rules for run in runs):
+                rows[f"{name}: {rule}"] = _row([run.rules[rule] for run in runs])
     scores = np.array([row.accuracies for row in rows.values()]).T
     tested = min(scores.shape) > 1
     return Comparison(plan=plan, folds=folds, rows=rows, ranking=ranking.rank(list(rows), scores) if tested else None)
 
 
-def _contestant(accuracies: list[float], **figures: object) -> ComparisonRow:
+def _row(accuracies: list[float], **figures: object) -> ComparisonRow:
     deviation = stdev(accuracies) if len(accuracies) > 1 else None
     return ComparisonRow.model_validate(
         {"accuracies": accuracies, "accuracy": fmean(accuracies), "deviation": deviation} | figures

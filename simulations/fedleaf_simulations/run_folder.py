@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
 from fedleaf_client.data import snapshot
 from fedleaf_client.data.dataset import Dataset
@@ -12,21 +13,28 @@ from fedleaf_client.data.labels.file_index import Side
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.storage import files
+from fedleaf_common.storage import files, output_paths, run_manifest
 from fedleaf_server import checkpoint
 from fedleaf_server.checkpoint import Checkpoint
 
 _NEW_FOLDER = "Give another --out for a new run"
 
 
+def _without_grouped(data: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if key != "grouped"}
+
+
 class Manifest(files.Stored):
     """All that decides a run's result. `labs` and `pins` hold digests; `earlier` is that of the run it continues.
 
     `own` holds the recipes of the labs that do not use the federation's. `sources` holds, for each lab, the digest
-    of its folder's photos before any split; formats 1 and 2 have none. `grouped` is false only in format 1.
+    of its folder's photos before any split; formats 1 and 2 have none. `strategy` and `hook` describe the objects
+    that were given in Python.
     """
 
-    format: int = 3
+    migrations: ClassVar[Mapping[int, files.Migration]] = {3: _without_grouped}
+
+    format: int = 4
     plan: Plan
     recipe: Recipe
     pins: dict[str, str]
@@ -34,9 +42,10 @@ class Manifest(files.Stored):
     earlier: str | None
     generated: bool
     own: dict[str, Recipe] = {}
-    grouped: bool = False
     masked: bool = False
     sources: dict[str, str] = {}
+    strategy: str | None = None
+    hook: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,41 +64,49 @@ class Earlier:
 
 
 class RunFolder:
+    """The `--out` folder of a simulation, which need not exist yet."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.server, self.cache = path / "server", path / "cache"
-        self.results, self.report = path / "results.json", path / "report.html"
-        self._manifest = path / "run.json"
+        self.server = path / "server"
+        self.cache = path / "cache"
+        self.hook_state = path / "hook-state"
+        self.results = path / "results.json"
+        self.report = path / "report.html"
+        self._manifest = path / run_manifest.FILE_NAME
+        self._checkpoint = self.server / checkpoint.FILE_NAME
 
     def home(self, lab: str) -> Path:
+        """A lab's own folder."""
         return self.path / "labs" / lab
 
-    def require_apart(self, sites: Sequence[Path]) -> None:
-        for site in sites:
-            if self.path.resolve().is_relative_to(site.resolve()):
-                raise FedleafError(f"{self.path} lies inside the photo folder {site}. Give an --out outside it.")
-
     def require_usable(self, sites: Sequence[Path]) -> None:
-        """Refuse, before any work, a folder that holds other things or lies among the photos."""
-        self.require_apart(sites)
-        if files.occupied(self.path, self._manifest):
-            raise FedleafError(f"{self.path} already holds something that is no fedleaf run. {_NEW_FOLDER}.")
+        """Refuse, before any work, a folder that lies among the photos, holds other things, or has lost a file."""
+        output_paths.require_outside(self.path, sites)
+        if self._checkpoint.exists():
+            self._require_lists()
+        output_paths.require_own_folder(self._manifest, "fedleaf run", f"{_NEW_FOLDER}.")
+        if self.results.exists() or any(self.path.glob("labs/*/*.safetensors")):
+            self.require_files(self._checkpoint)
 
-    def recipe_of_format_1(self) -> Recipe | None:
-        """The recipe of a run of format 1, whose default is no longer ours."""
-        stored = self._begun()
-        return stored.recipe if stored and not stored.grouped else None
+    def require_files(self, *paths: Path) -> None:
+        """Name the first of these files of the run that is missing."""
+        run_manifest.require_files(*paths, remedy="give another --out to train again")
+
+    def begun(self) -> Manifest | None:
+        """The manifest of the run that has begun here, if one has."""
+        return files.load(Manifest, self._manifest) if self._checkpoint.exists() else None
 
     def stored_classes(self) -> set[str]:
-        """Of a run of format 1 or 2, whose release took without asking some readings that we would ask about."""
-        stored = self._begun()
+        """The classes of a run of format 1 or 2, whose release took some readings of labels without asking."""
+        stored = self.begun()
         return snapshot.stored_classes(map(self.home, stored.labs)) if stored and not stored.sources else set()
 
     def as_stored(
         self, labs: Sequence[Dataset], sites: Mapping[Path, Dataset], sources: Mapping[str, str]
     ) -> list[Dataset]:
         """The labs with the split that this folder's run began with. Those of another run are left for `claim`."""
-        stored = self._begun()
+        stored = self.begun()
         if not stored or stored.labs.keys() != sources.keys() or stored.sources not in ({}, sources):
             return list(labs)
         trained = snapshot.load_trained(self.path)
@@ -105,7 +122,7 @@ class RunFolder:
                 self._require_same(files.load(Manifest, self._manifest), manifest, labs)
             else:
                 files.save(self._manifest, manifest)
-            if not (self.server / checkpoint.FILE_NAME).exists():
+            if not self._checkpoint.exists():
                 for lab in labs:
                     snapshot.save_photos(self.home(lab.name), lab)
                 snapshot.save_trained(self.path, trained)
@@ -113,19 +130,24 @@ class RunFolder:
             yield
 
     def as_earlier(self) -> Earlier:
-        if not (self.server / checkpoint.FILE_NAME).is_file():
+        """This folder's finished run, as the start of another."""
+        if not self._checkpoint.is_file():
             raise FedleafError(f"{self.path} holds no fedleaf run. Give --from the --out folder of a finished run.")
         state = Checkpoint.load(self.server)
         if state.history.tuning is None:
             raise FedleafError(f"The run in {self.path} is not finished. Run its command again, then start from it.")
         digest = hashlib.sha256(b"".join(offset.tobytes() for offset in state.current.offsets.values())).hexdigest()
+        run_manifest.require_files(self._manifest, self.path / snapshot.TRAINED_FILE, remedy="leave out --from")
         trained = snapshot.load_trained(self.path)
         manifest = files.load(Manifest, self._manifest)
         sides = snapshot.stored_sides(map(self.home, manifest.labs))
         return Earlier(state.next_season(), manifest.recipe, manifest.own, trained, digest, sides)
 
-    def _begun(self) -> Manifest | None:
-        return files.load(Manifest, self._manifest) if (self.server / checkpoint.FILE_NAME).exists() else None
+    def _require_lists(self) -> None:
+        """A run writes its manifest and its lists of photos before its first checkpoint."""
+        self.require_files(self._manifest, self.path / snapshot.TRAINED_FILE)
+        labs = files.load(Manifest, self._manifest).labs
+        self.require_files(*(self.home(lab) / snapshot.PHOTOS_FILE for lab in labs))
 
     def _same_photos(self, stored: Manifest, wanted: Manifest, lab: Dataset) -> bool:
         if stored.sources:
@@ -136,24 +158,11 @@ class RunFolder:
         return stored.plan.labs_per_site > 1 and snapshot.is_listed(self.home(lab.name), lab)
 
     def _require_same(self, stored: Manifest, wanted: Manifest, labs: Sequence[Dataset]) -> None:
-        differences = [f"{key} = {was}" for key, was in stored.plan if was != getattr(wanted.plan, key)]
-        if stored.labs.keys() != wanted.labs.keys():
-            differences.append(f"the labs {', '.join(stored.labs)}")
-        if (stored.recipe, stored.own) != (wanted.recipe, wanted.own):
-            differences.append("another recipe")
-        elif stored.pins != wanted.pins:
-            differences.append("other pretrained weights")
-        if stored.earlier != wanted.earlier:
-            differences.append("another --from" if stored.earlier else "no --from")
-        if stored.masked != wanted.masked:
-            differences.append("--masking" if stored.masked else "no --masking")
-        if stored.generated != wanted.generated:
-            differences.append("generated photos" if stored.generated else "your own photos")
-        if differences:
-            raise FedleafError(
-                f"{self.path} holds a different run, with {'; '.join(differences)}. "
-                f"{_NEW_FOLDER}, or repeat that run's command to resume it."
-            )
+        run_manifest.require_same(
+            _differences(stored, wanted),
+            f"{self.path} holds a different run, with",
+            f"{_NEW_FOLDER}, or repeat that run's command to resume it.",
+        )
         changed = [
             f"{lab.name} ({snapshot.what_changed(self.home(lab.name), lab)})"
             for lab in labs
@@ -164,3 +173,25 @@ class RunFolder:
                 f"Photos have changed since the run in {self.path} began: {'; '.join(changed)}. "
                 f"{_NEW_FOLDER}, or undo the change to resume."
             )
+
+
+def _differences(stored: Manifest, wanted: Manifest) -> list[str]:
+    """What the stored run has that the wanted one has not, photos aside."""
+    differences = run_manifest.differences(stored.plan, wanted.plan)
+    if stored.labs.keys() != wanted.labs.keys():
+        differences.append(f"the labs {', '.join(stored.labs)}")
+    if stored.recipe != wanted.recipe or stored.own != wanted.own:
+        differences.append("another recipe (which it keeps if you give none)")
+    elif stored.pins != wanted.pins:
+        differences.append("other pretrained weights")
+    if stored.earlier != wanted.earlier:
+        differences.append("another --from" if stored.earlier else "no --from")
+    if stored.masked != wanted.masked:
+        differences.append("--masking" if stored.masked else "no --masking")
+    if stored.generated != wanted.generated:
+        differences.append("generated photos" if stored.generated else "your own photos")
+    if stored.strategy != wanted.strategy:
+        differences.append(f"the strategy {stored.strategy}" if stored.strategy else "no strategy object")
+    if stored.hook != wanted.hook:
+        differences.append(f"the hook {stored.hook}" if stored.hook else "no hook")
+    return differences

@@ -1,7 +1,6 @@
 """Which labs a round asks, and which of those then drop out: pure functions of the seed and the round."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
@@ -9,26 +8,28 @@ from fedleaf_common.config.settings import Plan
 from fedleaf_common.seeds import derive_seed
 
 
-def sampled(labs: Sequence[str], plan: Plan, least: int, number: int) -> list[str]:
-    """At least `least` labs, from a series of shuffled passes, so that none goes long without a turn."""
+def sampled(labs: Sequence[str], plan: Plan, least: int, round_number: int) -> list[str]:
+    """The labs that a round asks: `least` or more, from shuffled passes, so that none goes long without a turn."""
+
+    def shuffled(pass_number: int) -> list[int]:
+        rng = np.random.default_rng(derive_seed(plan.seed, "pass", pass_number))
+        return list(rng.permutation(len(labs)))
+
     count = min(len(labs), max(least, round(plan.share * len(labs))))
-    current, start = divmod((number - 1) * count, len(labs))
-    first, second = (
-        np.random.default_rng(derive_seed(plan.seed, "pass", current + i)).permutation(len(labs)) for i in (0, 1)
-    )
-    return sorted(labs[i] for i in list(dict.fromkeys([*first[start:], *second]))[:count])
+    pass_number, start = divmod((round_number - 1) * count, len(labs))
+    queue = list(dict.fromkeys(shuffled(pass_number)[start:] + shuffled(pass_number + 1)))
+    return sorted(labs[index] for index in queue[:count])
 
 
-@lru_cache(maxsize=1)
-def dropped(labs: tuple[str, ...], plan: Plan, least: int, number: int) -> set[str]:
-    """Each asked lab drops out by chance, except that `least` stay, and that no lab misses all its turns."""
+def dropped(labs: Sequence[str], plan: Plan, least: int, round_number: int) -> set[str]:
+    """The asked labs that drop out of a round by chance. `least` stay, and no lab misses all its turns."""
 
-    def draw(lab: str, number: int) -> float:
-        return np.random.default_rng(derive_seed(plan.seed, "dropout", number, lab)).random()
+    def draw(lab: str, turn: int) -> float:
+        return np.random.default_rng(derive_seed(plan.seed, "dropout", turn, lab)).random()
 
     def can_miss(lab: str) -> bool:
-        turns = (other for other in range(1, plan.rounds + 1) if lab in sampled(labs, plan, least, other))
-        return any(other > number or draw(lab, other) >= plan.dropouts for other in turns)
+        turns = (turn for turn in range(1, plan.rounds + 1) if lab in sampled(labs, plan, least, turn))
+        return any(turn > round_number or draw(lab, turn) >= plan.dropouts for turn in turns)
 
-    by_luck = sorted(sampled(labs, plan, least, number), key=lambda lab: -draw(lab, number))
-    return {lab for lab in by_luck[least:] if draw(lab, number) < plan.dropouts and can_miss(lab)}
+    by_luck = sorted(sampled(labs, plan, least, round_number), key=lambda lab: -draw(lab, round_number))
+    return {lab for lab in by_luck[least:] if draw(lab, round_number) < plan.dropouts and can_miss(lab)}

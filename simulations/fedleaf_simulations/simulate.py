@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from flwr.serverapp import ServerApp
+from flwr.serverapp.strategy import Strategy
 
-from fedleaf_client.data.dataset import Dataset
+from fedleaf_client import build
 from fedleaf_client.diagnosis.model_file import open_model
-from fedleaf_client.export.trial import require_exportable
 from fedleaf_client.finalisation import MODEL_FILE, OUTCOME_FILE
-from fedleaf_client.training.trainer import LocalTrainer
+from fedleaf_client.lab import Lab
+from fedleaf_client.training.hooks import HookError, TrainingHook
 from fedleaf_common import identity
 from fedleaf_common.arrays import Floats
 from fedleaf_common.config.recipe import Recipe
@@ -23,15 +24,19 @@ from fedleaf_server.app import server_app
 from fedleaf_server.checkpoint import Checkpoint, read_history
 from fedleaf_server.federation import Job
 from fedleaf_server.labs.presence import AlwaysPresent
-from fedleaf_simulations import baselines, setup, sites
-from fedleaf_simulations.run_folder import Manifest, RunFolder
-from fedleaf_simulations.runtime import ray_cluster, ray_workers
+from fedleaf_simulations import baselines, figures, setup, sites
+from fedleaf_simulations.figures import RoundFigures
+from fedleaf_simulations.request import SimulationRequest
+from fedleaf_simulations.run_folder import RunFolder
+from fedleaf_simulations.runtime import ray_cluster, ray_workers, simulated_labs
 from fedleaf_simulations.runtime.in_process import InProcessGrid
-from fedleaf_simulations.setup import Simulation, SimulationRequest
+from fedleaf_simulations.setup import Simulation
 
 _FIRST_NODE_ID = 101
 
-OnRound = Callable[[int, Mapping[str, Floats]], None]
+OnWeights = Callable[[int, Mapping[str, Floats]], None]
+"""Is told a round's number, and each backbone's distance from its pretrained weights after it."""
+OnRound = Callable[[RoundFigures], object]
 
 
 def simulate(
@@ -45,83 +50,136 @@ def simulate(
     recipe: Recipe | None = None,
     resplit: sites.Resplit | None = None,
     cache: Path | None = None,
+    strategy: Strategy | None = None,
+    hook: TrainingHook | None = None,
+    on_round: OnRound | None = None,
 ) -> Results:
-    """Run or resume a federation of photo folders, and write its models, results and report under `out`."""
+    """Run or resume a federation of photo folders, and write its models, results and report under `out`.
+
+    `SimulationRequest` describes the arguments. `on_round` is given each round's figures once the round is stored.
+    """
+    request = SimulationRequest(
+        photos,
+        out,
+        baselines.settled(settings),
+        start_from=start_from,
+        generated=generated,
+        recipe=recipe,
+        resplit=resplit,
+        cache=cache,
+        strategy=strategy,
+        hook=hook,
+    )
     if settings.on_ray:
         ray_cluster.require_ray()
-    order = SimulationRequest(photos, out, baselines.settled(settings), start_from, generated, recipe, resplit, cache)
-    return perform(setup.prepare(order, progress), progress)
+    return perform(setup.prepare(request, progress), progress, on_round=on_round)
 
 
-def perform(stage: Simulation, progress: Progress, on_round: OnRound = lambda number, offsets: None) -> Results:
-    order, folder = stage.order, RunFolder(stage.order.out)
-    start = stage.earlier.start if stage.earlier else Checkpoint()
-    with folder.claim(stage.manifest, stage.datasets, stage.trained, start):
-        if order.settings.export:
-            _require_whole_models(folder, stage.datasets)
-            for trainer in stage.trainers:
-                if not (folder.home(trainer.dataset.name) / OUTCOME_FILE).exists():
-                    require_exportable(trainer, progress)
-        _federate(stage, folder, progress, on_round)
-        results = _collect(stage.manifest, stage.datasets, folder)
+def perform(
+    simulation: Simulation, progress: Progress, on_weights: OnWeights | None = None, *, on_round: OnRound | None = None
+) -> Results:
+    """Claim a prepared simulation's folder, and run it from wherever it stands there to its end."""
+    folder = RunFolder(simulation.request.out)
+    start = simulation.earlier.start if simulation.earlier else Checkpoint()
+    with folder.claim(simulation.manifest, simulation.datasets, simulation.trained, start):
+        labs = [simulation.lab(index, progress) for index in range(len(simulation.trainers))]
+        _require_resumable(folder, labs)
+
+        def after_round(round_number: int, offsets: Mapping[str, Floats]) -> None:
+            if on_weights:
+                on_weights(round_number, offsets)
+            if on_round:
+                curves = {lab.name: lab.curve() for lab in labs if lab.name != baselines.POOL}
+                on_round(figures.of_round(read_history(folder.server).rounds[-1], curves))
+
+        _federate(simulation, labs, progress, after_round)
+        results = _collect(simulation, folder)
         files.save(folder.results, results)
-        if order.settings.export:
+        if simulation.request.settings.export:
             from fedleaf_common.reports.page import render  # matplotlib, which the rounds need not wait for.
 
             files.write_atomically(folder.report, render(results).encode())
-        for working in [] if results.unfinished else (folder.cache, folder.home(baselines.POOL)):
-            shutil.rmtree(working, ignore_errors=True)
+        if not results.unfinished:
+            for working in (folder.cache, folder.hook_state, folder.home(baselines.POOL)):
+                shutil.rmtree(working, ignore_errors=True)
     return results
 
 
-def _require_whole_models(folder: RunFolder, labs: Sequence[Dataset]) -> None:
-    """A lab that has finished has deleted its working files, so its model cannot be made again."""
-    for home in (folder.home(lab.name) for lab in labs):
-        if (home / OUTCOME_FILE).exists():
-            try:
-                open_model(home / MODEL_FILE)
-            except FedleafError as error:
-                raise FedleafError(
-                    f"{home / MODEL_FILE} is gone or damaged. Put a copy back, or give another --out to train again."
-                ) from error
-
-
-def _federate(stage: Simulation, folder: RunFolder, progress: Progress, on_round: OnRound) -> None:
-    settings, done = stage.order.settings, len(read_history(folder.server).rounds)
-    labs = [stage.lab(number, progress) for number in range(len(stage.trainers))]
+def _require_resumable(folder: RunFolder, labs: Sequence[Lab]) -> None:
+    """Refuse to go on if a lab has lost a file that cannot be made again, or could not end with a model."""
+    history = read_history(folder.server)
+    trained = {lab for summary in history.rounds for summed in summary.summed.values() for lab in summed}
     for lab in labs:
-        lab.require_whole_tracks()
+        if lab.name == baselines.POOL:  # Its folder is deleted at the end.
+            continue
+        if lab.name in history.finished:
+            folder.require_files(lab.home / OUTCOME_FILE)
+        if lab.name in trained and not lab.finished:
+            folder.require_files(lab.state_file)
+        if lab.finished and lab.exporter:
+            _require_whole_model(lab.home / MODEL_FILE)
+    for lab in labs:
+        build.require_ready(lab)
+
+
+def _require_whole_model(path: Path) -> None:
+    """A lab that has finished has deleted its working files, so its model cannot be made again."""
+    try:
+        open_model(path)
+    except FedleafError as error:
+        raise FedleafError(
+            f"{path} is gone or damaged, or the run was made with export = false. "
+            "Put a copy back, or give another --out to train again."
+        ) from error
+
+
+def _federate(simulation: Simulation, labs: Sequence[Lab], progress: Progress, after_round: OnWeights) -> None:
+    request = simulation.request
+    settings = request.settings
+    server_folder = RunFolder(request.out).server
     keys = {lab.name: identity.public_pem(lab.masker.key) for lab in labs if lab.masker}
-    sample = stage.asked if len(stage.asked(1)) < len(labs) else None
 
     def server(nodes: Sequence[int]) -> ServerApp:
-        everyone = AlwaysPresent({lab.name: node for lab, node in zip(labs, nodes, strict=True)}, keys)
-        return server_app(Job(folder.server, settings.plan, everyone, settings.masking, progress, sample, on_round))
+        job = Job(
+            server_folder,
+            settings.plan,
+            AlwaysPresent({lab.name: node for lab, node in zip(labs, nodes, strict=True)}, keys),
+            settings.masking,
+            progress,
+            sample=simulation.asked if len(simulation.asked(1)) < len(labs) else None,
+            on_round=after_round,
+            strategy=request.strategy,
+        )
+        return server_app(job)
 
-    place = "Ray" if settings.on_ray else stage.trainers[0].extractor.hardware
-    progress.note(f"Training on {place}{f', resuming after round {done}' * bool(done)}")
+    place = "Ray" if settings.on_ray else labs[0].trainer.extractor.hardware
+    done = len(read_history(server_folder).rounds)
+    progress.note(f"Training on {place}, resuming after round {done}" if done else f"Training on {place}")
     if settings.on_ray:
-        ray_workers.federate(stage, server, progress)
+        ray_workers.federate(simulation, server, progress)
     else:
-        _cache([lab.trainer for lab in labs if not (lab.home / OUTCOME_FILE).exists()], progress)
-        nodes = range(_FIRST_NODE_ID, _FIRST_NODE_ID + len(labs))
-        grid = InProcessGrid(setup.app_for(lambda: stage, labs.__getitem__), nodes)
+        build.fill_cache(labs, progress, test_photos=False)
+        _in_process(simulation, labs, server)
+
+
+def _in_process(simulation: Simulation, labs: Sequence[Lab], server: Callable[[Sequence[int]], ServerApp]) -> None:
+    nodes = range(_FIRST_NODE_ID, _FIRST_NODE_ID + len(labs))
+    client = simulated_labs.app_for(lambda: simulation, lambda index: labs[index], raise_bugs=True)
+    grid = InProcessGrid(client, nodes)
+    try:
         server(nodes)(grid, grid.server_context)
+    except HookError as carrier:
+        error = carrier.__cause__ or carrier
+    else:
+        return
+    raise error  # Outside the handler, so that its traceback shows no carrier.
 
 
-def _cache(trainers: Sequence[LocalTrainer], progress: Progress) -> None:
-    """Ahead of the rounds, so that their bar can tell the time left. Test photos wait until they are scored."""
-    views = [
-        (one.extractor, one.extractor.uncached([v for v in one.views_needed() if not v.exact])) for one in trainers
-    ]
-    with progress.bar("Caching trunk output", sum(len(needed) for _, needed in views)) as advance:
-        for extractor, needed in views:
-            extractor.prepare(needed, advance)
-
-
-def _collect(manifest: Manifest, labs: Sequence[Dataset], folder: RunFolder) -> Results:
-    """Only a simulation can do this: it reads each lab's outcome from that lab's own folder."""
-    history, partners = read_history(folder.server), sites.partners(labs)
+def _collect(simulation: Simulation, folder: RunFolder) -> Results:
+    """The results of all labs. Only a simulation can gather them, since each lab keeps its outcome to itself."""
+    manifest = simulation.manifest
+    history = read_history(folder.server)
+    partners = sites.partners(simulation.datasets)
     assert history.tuning is not None
     return Results(
         generated=manifest.generated,

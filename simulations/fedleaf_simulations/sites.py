@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.updates import MAX_LABS
 from fedleaf_simulations import partition, sampling
-from fedleaf_simulations.run_folder import Earlier
+from fedleaf_simulations.run_folder import Earlier, Manifest
 
 Resplit = Callable[[Dataset], Dataset]
 
@@ -43,6 +43,7 @@ def read_sites(
 
 
 def make_labs(read: Sequence[Dataset], settings: Settings, resplit: Resplit) -> list[Dataset]:
+    """The labs in name order: each folder's photos are split by `resplit`, and then dealt to its labs."""
     misses = near_misses.between(read)
     named = (replace(site, name_notes=tuple(misses[site.name])) for site in read)
     labs = [lab for site in named for lab in partition.deal(resplit(partition.drawn(site, settings)), settings)]
@@ -50,21 +51,29 @@ def make_labs(read: Sequence[Dataset], settings: Settings, resplit: Resplit) -> 
 
 
 def specs_for(
-    labs: Sequence[Dataset], settings: Settings, given: Recipe | None, earlier: Earlier | None
+    labs: Sequence[Dataset], settings: Settings, given: Recipe | None, earlier: Earlier | None, begun: Manifest | None
 ) -> tuple[Recipe, dict[str, EnsembleSpec]]:
-    """The federation's recipe, and each lab's ensemble. A lab takes the `given`, its earlier or its own recipe."""
+    """The federation's recipe, and each lab's ensemble.
+
+    A lab takes the first that there is of: the `given` recipe, the one it had in the `earlier` run, the one in its
+    lab.toml, the one with which this run has `begun`, and the default.
+    """
 
     def recipe_of(lab: Dataset) -> Recipe:
         if earlier and (lab.name in earlier.own or not (earlier.own and lab.recipe)):
-            return earlier.own.get(lab.name, earlier.recipe)
-        return checked_recipe(lab.recipe or "default")
+            recipe = earlier.own.get(lab.name, earlier.recipe)
+        elif lab.recipe:
+            return checked_recipe(lab.recipe)
+        else:
+            recipe = checked_recipe("default")
+        return begun.own.get(lab.name, begun.recipe) if begun else recipe
 
     recipes = {lab.name: given or recipe_of(lab) for lab in labs}
-    common, first = settings.common, recipes[labs[0].name]
-    if common and common.casefold() == "none":
+    first = recipes[labs[0].name]
+    if settings.common and settings.common.casefold() == "none":
         federation = None
-    elif common:
-        federation = checked_recipe(common)
+    elif settings.common:
+        federation = checked_recipe(settings.common)
     elif earlier and earlier.own and not given:
         federation = earlier.recipe
     else:
@@ -74,8 +83,13 @@ def specs_for(
 
 
 def require_sharing(specs: Mapping[str, EnsembleSpec], min_labs: int) -> None:
-    held = (item for spec in specs.values() for item in spec.backbones.items())
-    by_cut = Counter((name, m.size, m.tail_stages, m.whole, m.max_weights) for name, m in held if m.tail_stages)
+    """Refuse a run in which no backbone is cut alike, and so can be averaged, in `min_labs` labs."""
+    by_cut = Counter(
+        (name, member.size, member.tail_stages, member.whole, member.max_weights)
+        for spec in specs.values()
+        for name, member in spec.backbones.items()
+        if member.tail_stages
+    )
     if len(specs) > 1 and max(by_cut.values(), default=0) < min_labs:
         raise FedleafError(
             f"Nothing would be shared: no backbone is trained by {min_labs} of these labs. "
@@ -84,7 +98,9 @@ def require_sharing(specs: Mapping[str, EnsembleSpec], min_labs: int) -> None:
 
 
 def require_turns(labs: Sequence[str], settings: Settings, min_labs: int) -> None:
-    if (each := len(sampling.sampled(labs, settings, min_labs, 1))) * settings.rounds < len(labs):
+    """Refuse a run with too few rounds for every lab to be sampled."""
+    each = len(sampling.sampled(labs, settings, min_labs, 1))
+    if each * settings.rounds < len(labs):
         raise FedleafError(
             f"With {each} of {len(labs)} labs in a round, some would never train. Raise --share or --rounds."
         )
@@ -97,20 +113,39 @@ def partners(labs: Sequence[Dataset]) -> dict[str, list[str]]:
 
 
 def overview(labs: Sequence[Dataset]) -> list[str]:
-    lines, shared = [], partners(labs)
+    """The lines with which a run starts: each lab's photos, classes and partners, and what to check."""
+    return [line for line, _ in _overview(labs)]
+
+
+def show_overview(labs: Sequence[Dataset], progress: Progress) -> None:
+    """Log the overview, with the things to check as warnings."""
+    for line, is_warning in _overview(labs):
+        if is_warning:
+            progress.warn(line)
+        else:
+            progress.note(line)
+
+
+def _overview(labs: Sequence[Dataset]) -> Iterator[tuple[str, bool]]:
+    shared = partners(labs)
     for lab in labs:
         crops = ", ".join(sorted({leaf_class.crop for leaf_class in lab.classes}))
         sizes = f"{len(lab.on('train'))} train, {len(lab.on('validation'))} validation, {len(lab.on('test'))} test"
         common = f"classes in common with {', '.join(shared[lab.name])}" if shared[lab.name] else "no class in common"
         labels = textwrap.shorten(", ".join(leaf_class.label for leaf_class in lab.classes), 100, placeholder=" ...")
-        lines += [f"{lab.name}: crop {crops}; {sizes}; {common}", f"  {len(lab.classes)} classes: {labels}"]
-        lines += [f"  {note}" for note in (*lab.remarks, *(f"Check the names: {line}" for line in lab.name_notes))]
-    guessed = [lab.name for lab in labs if shared[lab.name] and any(c.crop == UNSPECIFIED for c in lab.classes)]
+        remarks = [*lab.remarks, *(f"Check the names: {line}" for line in lab.name_notes)]
+        # The remarks do not name their lab, so the line that does goes wherever they go.
+        yield f"{lab.name}: crop {crops}; {sizes}; {common}", bool(remarks)
+        yield f"  {len(lab.classes)} classes: {labels}", False
+        for remark in remarks:
+            yield f"  {remark}", True
+    guessed = ", ".join(
+        lab.name
+        for lab in labs
+        if shared[lab.name] and any(leaf_class.crop == UNSPECIFIED for leaf_class in lab.classes)
+    )
     if guessed:
-        lines += [
-            f'Labs without a crop count as one: {", ".join(guessed)}. If they differ, put crop = "..." in lab.toml.'
-        ]
-    return lines
+        yield f'Labs without a crop count as one: {guessed}. If they differ, put crop = "..." in lab.toml.', True
 
 
 def _require_distinct_names(sites: Sequence[Path]) -> None:

@@ -1,7 +1,7 @@
 """What `fedleaf compare` sets against each other: recipes, single backbones, and recipes without one of their parts."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ from fedleaf_common.errors import FedleafError
 
 
 def variants(recipes: Sequence[str], backbones: Sequence[str], without: Sequence[str]) -> dict[str, Recipe]:
-    """With neither recipes nor backbones, the default recipe."""
+    """The recipes to compare, by the names of their rows. With neither recipes nor backbones, the default recipe."""
+    if not recipes and not backbones:
+        recipes = ["default"]
     chosen: dict[str, Recipe] = {}
-    for given in recipes or ([] if backbones else ["default"]):
-        names = itertools.chain([Path(given).stem], (f"{Path(given).stem} ({n})" for n in itertools.count(2)))
-        chosen[next(name for name in names if name not in chosen)] = checked_recipe(given)
+    for given in recipes:
+        chosen[_free_name(Path(given).stem, chosen)] = checked_recipe(given)
     parts = {name: _ablations(recipe) for name, recipe in chosen.items()}
     for part in (written.strip().casefold().replace("-", "_") for written in without):
         having = {name: changes[part] for name, changes in parts.items() if part in changes}
@@ -28,25 +29,30 @@ def variants(recipes: Sequence[str], backbones: Sequence[str], without: Sequence
     return chosen | {backbone: _alone(backbone) for backbone in backbones}
 
 
+def _free_name(stem: str, taken: Container[str]) -> str:
+    names = itertools.chain([stem], (f"{stem} ({count})" for count in itertools.count(2)))
+    return next(name for name in names if name not in taken)
+
+
 def _ablations(recipe: Recipe) -> dict[str, dict[str, Any]]:
     """For each part that a recipe has, the change that takes it out."""
-    stages, augmentation, balance, fusion = recipe.preprocess, recipe.augmentation, recipe.balance, recipe.fusion
-    changes: dict[str, dict[str, Any]] = {
-        s.stage: {"preprocess": [o for o in stages if o.stage != s.stage]} for s in stages
-    }
-    if stages:
+    changes: dict[str, dict[str, Any]] = {}
+    for step in recipe.preprocess:
+        changes[step.stage] = {"preprocess": [other for other in recipe.preprocess if other.stage != step.stage]}
+    if recipe.preprocess:
         changes["preprocess"] = {"preprocess": ()}
+    augmentation = recipe.augmentation
     if augmentation.views > 1:
         for name in ("augmentation", augmentation.kind):
             changes[name] = {"augmentation": dict(augmentation) | {"views": 1}}
-    changes |= {name: {"balance": dict(balance) | {name: False}} for name, used in balance if used}
-    if fusion.optimiser != "none" and len(recipe.members) > 1 and not recipe.head.concatenate:
-        changes["tuning"] = {"fusion": dict(fusion) | {"optimiser": "none"}}
+    changes |= {name: {"balance": dict(recipe.balance) | {name: False}} for name, used in recipe.balance if used}
+    if recipe.fusion.optimiser != "none" and len(recipe.members) > 1 and not recipe.head.concatenate:
+        changes["tuning"] = {"fusion": dict(recipe.fusion) | {"optimiser": "none"}}
     return changes
 
 
 def _alone(backbone: str) -> Recipe:
-    """With the cut and the learning rate that a built-in recipe gives it, if one does. Each trains its whole tail."""
+    """A recipe of one backbone that trains its whole tail, with the cut and rate of a built-in recipe that has it."""
     require_backbone(backbone)
     known = (member for name in built_in() for member in load_recipe(name).members if member.backbone == backbone)
     member = next(known, MemberRecipe(backbone=backbone, learning_rate=1e-4))

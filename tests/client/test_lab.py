@@ -183,6 +183,17 @@ def test_dishonest_terms_are_refused(server, terms, failure):
     assert refusal(server.contribute, server.train(), **terms) == failure
 
 
+def test_a_bug_at_a_lab_is_logged_there_and_only_its_code_travels(server, monkeypatch, capsys):
+    def read_secret(*_):
+        raise KeyError("secret.jpg")
+
+    monkeypatch.setattr(updates, "lab_weight", read_secret)
+    request = messages.Describe()
+    (reply,) = server.grid.send_and_receive([Message(wire.pack(request), 11, request.message_type)])
+    assert (reply.error.code, reply.error.reason) == (Failure.INTERNAL, "INTERNAL")
+    assert "in read_secret" in capsys.readouterr().err
+
+
 def test_nothing_is_answered_outside_a_masked_sum(server):
     assert refusal(server.ask, "a", server.train(), Contribution) == Failure.MASKING
 

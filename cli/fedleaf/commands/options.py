@@ -39,10 +39,17 @@ Partition = Annotated[str | None, Option(metavar="KIND", help="Deal them even, d
 Skew = Annotated[float | None, Option(metavar="X", help="Dirichlet's alpha, or the share of classes lacking.")]
 Share = Annotated[float | None, Option(metavar="X", help="The share of labs that each round asks.")]
 Dropouts = Annotated[float | None, Option(metavar="X", help="The chance that a lab fails to answer a round.")]
+StrategyName = Annotated[
+    str | None, Option(metavar="NAME", help="A Flower strategy that combines the updates, such as FedAdam.")
+]
+StrategyOptions = Annotated[
+    list[str] | None, Option("--strategy-option", metavar="KEY=VALUE", help="Such as eta=0.01. Repeat the option.")
+]
 Epsilon = Annotated[float | None, Option(metavar="E", help="A differential-privacy budget for single photos.")]
 
 
 def group(description: str) -> typer.Typer:
+    """A group of commands with plain help and plain tracebacks."""
     return typer.Typer(
         help=description,
         no_args_is_help=True,
@@ -60,8 +67,9 @@ def typed(*arguments: str | Path, anywhere: bool = False) -> str:
 
 
 def _quoted(word: str) -> str:
-    """Double quotes mean the same to sh, cmd.exe and PowerShell, so a command can be passed on to another system.
+    """A word as a shell must be given it.
 
+    Double quotes mean the same to sh, cmd.exe and PowerShell, so a command can be passed on to another system.
     Only a word that they do not protect is quoted for this system's shell alone.
     """
     if re.fullmatch(r"[\w./:+-]+", word):

@@ -1,10 +1,11 @@
 """The commands that run many labs on one machine."""
 
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from typer import Option
 
+import fedleaf
 from fedleaf.commands import output
 from fedleaf.commands.options import (
     Alone,
@@ -24,6 +25,8 @@ from fedleaf.commands.options import (
     Seed,
     Share,
     Skew,
+    StrategyName,
+    StrategyOptions,
     TestPerClass,
     TrainPerClass,
     Weights,
@@ -31,8 +34,7 @@ from fedleaf.commands.options import (
     resumable,
     typed,
 )
-from fedleaf_common.config.experiment import Baseline
-from fedleaf_common.config.settings import Settings, load_settings
+from fedleaf_common.config.settings import load_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.results import Results
@@ -41,7 +43,7 @@ from fedleaf_common.storage import files
 app = group("")
 
 Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")]
-_METHODS = f"One of {', '.join(get_args(Baseline))}."
+_METHODS = "One of fedleaf, alone, pooled, fedavg-local-heads, fedprox-local-heads, whole and median."
 _MAX_BENCH_SEED = 2**63
 
 
@@ -84,15 +86,40 @@ def simulate(
     share: Share = None,
     dropouts: Dropouts = None,
     method: Annotated[str | None, Option(metavar="NAME", help=_METHODS)] = None,
+    strategy: StrategyName = None,
+    strategy_options: StrategyOptions = None,
     ray: Annotated[bool | None, Option("--ray", help="Run the labs on Flower's Ray runtime.")] = None,
     ray_address: Annotated[str | None, Option(metavar="HOST:PORT", help="Use this Ray cluster.")] = None,
 ) -> None:
     """Federate photo folders on this machine, and leave each lab a model."""
-    settings = _settings(locals())
+    options = _given(
+        recipe=recipe,
+        common=common,
+        rounds=rounds,
+        seed=seed,
+        alone=alone,
+        masking=masking,
+        local_heads=local_heads,
+        epsilon=epsilon,
+        weights=weights,
+        device=device,
+        labs_per_site=labs_per_site,
+        partition=partition,
+        skew=skew,
+        crops=crops,
+        train_per_class=train_per_class,
+        test_per_class=test_per_class,
+        share=share,
+        dropouts=dropouts,
+        method=method,
+        strategy=strategy,
+        strategy_options=strategy_options or None,
+        ray=ray,
+        ray_address=ray_address,
+    )
     with resumable():
-        from fedleaf_simulations.simulate import simulate
-
-        _conclude(simulate(photos, out, settings, Progress(), start_from=start_from), out)
+        results = fedleaf.simulate(photos, out=out, config=config, start_from=start_from, verbose=True, **options)
+    _conclude(results, out)
 
 
 @app.command()
@@ -128,12 +155,30 @@ def compare(
     """Compare recipes, backbones, baselines, fusion rules or ablations."""
     if folds and seeds:
         raise FedleafError("Both --folds and --seeds are given. Choose one.")
-    settings, named = _settings(locals()), [load_settings(None, method=method).method for method in methods or []]
+    settings = load_settings(
+        config,
+        rounds=rounds,
+        seed=seed,
+        common=common,
+        weights=weights,
+        device=device,
+        labs_per_site=labs_per_site,
+        partition=partition,
+        skew=skew,
+        crops=crops,
+        train_per_class=train_per_class,
+        test_per_class=test_per_class,
+        share=share,
+        dropouts=dropouts,
+    )
+    named = [load_settings(None, method=method).method for method in methods or []]
     with resumable():
         from fedleaf_simulations.compare import compare
         from fedleaf_simulations.variants import variants
 
-        chosen = variants(recipes or ([settings.recipe] if settings.recipe else []), backbone or [], without or [])
+        if not recipes and settings.recipe:
+            recipes = [settings.recipe]
+        chosen = variants(recipes or [], backbone or [], without or [])
         result = compare(
             photos, out, chosen, settings, Progress(), methods=named, folds=folds, seeds=seeds or 3, fusions=fusions
         )
@@ -158,7 +203,19 @@ def bench(
     test_per_class: TestPerClass = None,
 ) -> None:
     """Time fedleaf against Flower's own simulation with ordinary PyTorch training."""
-    settings = _settings(locals())
+    settings = load_settings(
+        config,
+        rounds=rounds,
+        seed=seed,
+        weights=weights,
+        device=device,
+        labs_per_site=labs_per_site,
+        partition=partition,
+        skew=skew,
+        crops=crops,
+        train_per_class=train_per_class,
+        test_per_class=test_per_class,
+    )
     if plot and (plot.exists() or plot.suffix.casefold() != ".svg"):
         raise FedleafError(f"Give --plot a name that is free and ends in .svg, which {plot} is not.")
     if settings.seed > _MAX_BENCH_SEED:
@@ -178,12 +235,13 @@ def bench(
         )
 
 
-def _settings(options: dict[str, Any]) -> Settings:
-    """From a command's arguments: each that is named as a setting overrides its --config."""
-    return load_settings(options["config"], **{key: options[key] for key in options.keys() & Settings.model_fields})
+def _given(**options: object) -> dict[str, Any]:
+    """The options that the user gave."""
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def _conclude(results: Results, out: Path) -> None:
+    """Show a run's results, and fail if a lab did not finish."""
     output.show_run(results, out)
     if results.unfinished:
         raise FedleafError(

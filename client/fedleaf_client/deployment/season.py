@@ -10,14 +10,13 @@ from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.protocol.enrolment import RunConfig
-from fedleaf_common.storage import files
+from fedleaf_common.storage import files, run_manifest
 
 RESULTS_FILE = "results.json"
-_MANIFEST = "run.json"
 
 
 class Manifest(files.Stored):
-    """`photos` holds the digests of all files that the run began with, and `fingerprint` how it split them."""
+    """What a lab's run began with. `photos` holds the digests of all its files, and `fingerprint` their split."""
 
     briefing: RunConfig
     plan: Plan
@@ -29,13 +28,14 @@ class Manifest(files.Stored):
 
 @dataclass(frozen=True)
 class Season:
-    """`manifest` is None until the run has been set up."""
+    """One run's folder in a lab's home. `manifest` is None until the run has been set up."""
 
     folder: Path
     manifest: Manifest | None
 
     @property
     def concluded(self) -> bool:
+        """Whether the run has its results."""
         return (self.folder / RESULTS_FILE).exists()
 
 
@@ -49,21 +49,25 @@ class Photos:
 
 
 def seasons_in(runs: Path) -> list[Season]:
-    manifests = (path for path in runs.glob(f"*/{_MANIFEST}") if path.parent.name.isdecimal())
-    seasons = (Season(path.parent, files.load(Manifest, path)) for path in manifests)
-    return sorted(seasons, key=lambda season: int(season.folder.name))
+    """The runs that the lab has set up, the oldest first."""
+    return [Season(folder, manifest) for folder, manifest in run_manifest.numbered_runs(Manifest, runs)]
 
 
 def season_for(runs: Path, briefing: RunConfig) -> Season:
-    seasons = seasons_in(runs)
-    own = [season for season in seasons if season.manifest and season.manifest.briefing == briefing]
-    return own[-1] if own else Season(runs / f"{int(seasons[-1].folder.name) + 1 if seasons else 1:03}", None)
+    """The lab's folder for the run that the server announces, which is a new one if it has none yet."""
+    own = [season for season in seasons_in(runs) if season.manifest and season.manifest.briefing == briefing]
+    return own[-1] if own else Season(run_manifest.next_folder(runs), None)
 
 
 def photos_for(season: Season, dataset: Dataset, *, begun: bool) -> Photos:
     """Split the photos. A run that has begun keeps its stored split, and goes on without photos added since."""
     stored = season.manifest if begun else None
     if stored:
+        run_manifest.require_files(
+            season.folder / snapshot.PHOTOS_FILE,
+            season.folder / snapshot.TRAINED_FILE,
+            remedy=f"move the folder {season.folder} away and repeat the command",
+        )
         dataset = snapshot.only_listed(dataset, set(stored.photos))
     digests = sorted({photo.digest for photo in dataset.photos})
     (dataset,) = grouped([dataset])
@@ -98,16 +102,17 @@ def set_up(
     if not (begun and stored):
         snapshot.save_photos(season.folder, photos.dataset)
         snapshot.save_trained(season.folder, photos.trained)
-        files.save(season.folder / _MANIFEST, wanted)
+        files.save(season.folder / run_manifest.FILE_NAME, wanted)
         return
-    fixed = {"local_heads", "alone", "delta", *(["epsilon"] if None in (stored.plan.epsilon, plan.epsilon) else [])}
-    differences = [f"{key} = {was}" for key, was in stored.plan if key in fixed and was != getattr(plan, key)]
-    differences += ["another recipe or other weights"] if (stored.recipe, stored.pins) != (recipe, pins) else []
-    if differences:
-        raise FedleafError(
-            f"This lab began the run with {'; '.join(differences)}. Give those settings to resume it, and change them "
-            "in the next run."
-        )
+    fixed = {"local_heads", "alone", "delta"}
+    if stored.plan.epsilon is None or plan.epsilon is None:
+        fixed.add("epsilon")
+    differences = run_manifest.differences(stored.plan, plan, only=fixed)
+    if stored.recipe != recipe or stored.pins != pins:
+        differences.append("another recipe or other weights")
+    run_manifest.require_same(
+        differences, "This lab began the run with", "Give those settings to resume it, and change them in the next run."
+    )
     if stored.fingerprint != wanted.fingerprint:
         change = snapshot.what_changed(season.folder, photos.dataset)
         raise FedleafError(f"Photos have changed since this run began: {change}. Undo the change to resume.")

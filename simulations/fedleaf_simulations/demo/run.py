@@ -24,7 +24,9 @@ ROUNDS = 8
 PHOTOS_FOLDER = "generated-photos"
 _PER_CLASS = {"train": 16, "test": 8}
 
-_YELLOW, _BROWN, _BLACK = (214, 200, 66), (104, 62, 30), (42, 32, 24)
+_YELLOW = (214, 200, 66)
+_BROWN = (104, 62, 30)
+_BLACK = (42, 32, 24)
 
 LABS: dict[str, tuple[str, Shape, dict[str, Symptom]]] = {
     "jute": (
@@ -74,7 +76,7 @@ LABS: dict[str, tuple[str, Shape, dict[str, Symptom]]] = {
 
 
 def run_demo(out: Path, machine: Machine, progress: Progress) -> Results:
-    """The leaves are the same every time, so a stopped demo resumes like any run."""
+    """Draw the labs and federate them. The leaves are the same every time, so a stopped demo resumes."""
     progress.note("The demo's leaves are GENERATED: fedleaf draws them, so its figures say nothing of real crops.")
     with tempfile.TemporaryDirectory() as scratch:
         with progress.bar("Drawing leaves", len(LABS)) as advance:

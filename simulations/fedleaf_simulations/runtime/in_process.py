@@ -15,7 +15,7 @@ _RUN_ID = 1
 
 
 class InProcessGrid(OwnGrid):
-    """A node works when its reply is pulled, so only one lab's update is in memory at a time."""
+    """The Grid of a simulation. A node works when its reply is pulled, so one update is in memory at a time."""
 
     def __init__(self, app: ClientApp, node_ids: Iterable[int]) -> None:
         super().__init__(_RUN_ID, _RUN_ID)
@@ -27,9 +27,11 @@ class InProcessGrid(OwnGrid):
         self._ids = map(str, itertools.count())
 
     def get_node_ids(self) -> list[int]:
+        """All nodes, since none is ever offline."""
         return list(self._contexts)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Queue the messages, and return their ids."""
         pushed = dict(zip(self._ids, messages, strict=False))
         for message_id, message in pushed.items():
             set_message_id(message, message_id)
@@ -37,9 +39,11 @@ class InProcessGrid(OwnGrid):
         return list(pushed)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
+        """Let each message's node answer it, and yield the reply."""
         for message_id in message_ids:
             message = self._waiting.pop(message_id)
             yield self._app(message, self._contexts[message.metadata.dst_node_id])
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterator[Message]:
+        """The replies to the messages. No `timeout` applies."""
         return self.pull_messages(self.push_messages(messages))

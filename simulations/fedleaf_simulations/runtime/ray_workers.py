@@ -1,7 +1,8 @@
 """A simulation's labs in Ray's workers. They keep all their state in the run's folder, which every machine must see."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,28 +12,32 @@ from flwr.serverapp import Grid, ServerApp
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_simulations import setup
+from fedleaf_simulations.request import SimulationRequest
 from fedleaf_simulations.run_folder import RunFolder
-from fedleaf_simulations.runtime import ray_cluster
+from fedleaf_simulations.runtime import ray_cluster, simulated_labs
 from fedleaf_simulations.runtime.in_process import PARTITION
-from fedleaf_simulations.setup import Simulation, SimulationRequest
+from fedleaf_simulations.setup import Simulation
 
-_ready: dict[Path, Simulation] = {}
+_prepared: dict[Path, Simulation] = {}
 
 
-def federate(stage: Simulation, server: Callable[[Sequence[int]], ServerApp], progress: Progress) -> None:
-    """`server` makes the ServerApp, given each lab's node."""
-    settings, labs = stage.order.settings, len(stage.trainers)
+def federate(simulation: Simulation, server: Callable[[Sequence[int]], ServerApp], progress: Progress) -> None:
+    """Run the labs in Ray's workers, and the server in this process. `server` makes its app, given each lab's node."""
+    settings = simulation.request.settings
+    labs = len(simulation.trainers)
     with ray_cluster.connected(settings.ray_address) as machines:
         gpus = settings.device != "cpu" and any(machine.get("GPU") for machine in machines)
         cpus = min(settings.ray_cpus, int(max(machine.get("CPU", 0) for machine in machines)))
-        fits = (min(m.get("CPU", 0) // cpus, m.get("GPU", 0) if gpus else labs) for m in machines) if cpus else ()
-        if not (workers := int(sum(fits))):
+        workers = sum(_workers_on(machine, labs, cpus=cpus, gpus=gpus) for machine in machines)
+        if not workers:
             raise FedleafError("No machine of this Ray cluster has a CPU to spare. Add one with `ray start`.")
-        progress.note(f"Workers: {workers}, each with {cpus} CPU core{'s' * (cpus > 1)}{' and a GPU' * gpus}")
-        ready = partial(_in_worker, stage.order, Path.cwd(), stage.manifest.digest, workers)
+        cores = "1 CPU core" if cpus == 1 else f"{cpus} CPU cores"
+        progress.note(f"Workers: {workers}, each with {cores}{' and a GPU' if gpus else ''}")
+        request = replace(simulation.request, strategy=None)  # The strategy runs here, with the server.
+        prepared = partial(_in_worker, request, Path.cwd(), _digest(simulation), workers)
         # Any worker may get a lab's next message, so the lab is read from its folder each time.
-        client = setup.app_for(ready, lambda number: ready().lab(number, Progress()))
-        client.query("lab")(partial(_introduce, ready))
+        client = simulated_labs.app_for(prepared, lambda index: prepared().lab(index, Progress()), raise_bugs=False)
+        client.query("lab")(partial(_introduce, prepared))
 
         def main(grid: Grid, context: Context) -> None:
             server(_nodes_in_order(grid))(grid, context)
@@ -40,20 +45,32 @@ def federate(stage: Simulation, server: Callable[[Sequence[int]], ServerApp], pr
         ray_cluster.run_apps(main, client, labs, cpus=cpus, gpus=gpus)
 
 
-def _in_worker(order: SimulationRequest, folder: Path, manifest: str, workers: int) -> Simulation:
-    """A worker stages the run once, and then serves any lab."""
-    if order.out not in _ready:
-        os.chdir(folder)
-        staged = setup.prepare(order, Progress(quiet=True), workers)
-        if staged.manifest.digest != manifest or not RunFolder(order.out).server.is_dir():
+def _workers_on(machine: Mapping[str, float], labs: int, *, cpus: int, gpus: bool) -> int:
+    if not cpus:
+        return 0
+    at_most = machine.get("GPU", 0) if gpus else labs
+    return int(min(machine.get("CPU", 0) // cpus, at_most))
+
+
+def _digest(simulation: Simulation) -> str:
+    """A digest of what a worker and this process must agree on."""
+    return simulation.manifest.model_copy(update={"strategy": None}).digest
+
+
+def _in_worker(request: SimulationRequest, working_folder: Path, digest: str, workers: int) -> Simulation:
+    """The simulation as a worker holds it. A worker prepares it once, and then serves any lab."""
+    if request.out not in _prepared:
+        os.chdir(working_folder)
+        simulation = setup.prepare(request, Progress(quiet=True), workers)
+        if _digest(simulation) != digest or not RunFolder(request.out).server.is_dir():
             raise FedleafError("It sees other photos, weights or run folders than this machine.")
-        _ready[order.out] = staged
-    return _ready[order.out]
+        _prepared[request.out] = simulation
+    return _prepared[request.out]
 
 
-def _introduce(ready: Callable[[], object], message: Message, context: Context) -> Message:
+def _introduce(prepare: Callable[[], object], message: Message, context: Context) -> Message:
     try:
-        ready()
+        prepare()
         problem = ""
     except (FedleafError, OSError) as error:
         problem = str(error)
@@ -62,10 +79,11 @@ def _introduce(ready: Callable[[], object], message: Message, context: Context) 
 
 
 def _nodes_in_order(grid: Grid) -> list[int]:
-    """Flower draws node ids at random, so each is asked which lab it stands for."""
+    """The labs' nodes. Flower draws node ids at random, so each is asked which lab it stands for."""
     numbers = {}
     for reply in grid.send_and_receive([Message(RecordDict(), node, "query.lab") for node in grid.get_node_ids()]):
-        if problem := reply.error.reason if reply.has_error() else reply.content["lab"]["problem"]:
+        problem = reply.error.reason if reply.has_error() else reply.content["lab"]["problem"]
+        if problem:
             raise FedleafError(
                 f"A Ray worker cannot take part: {problem!s} Give every machine this fedleaf, and the same paths."
             )
