@@ -26,6 +26,19 @@ def test_a_file_saved_on_windows_with_other_spellings_reads_the_same(toml):
     assert load_settings(toml('\r\nRounds = "3"\r\n\r\nLabs-Per-Site = 2\r\nDevice = "CPU"', "utf-8-sig")) == clean
 
 
+def test_a_strategy_reads_the_same_from_a_file_and_from_options(toml):
+    typed = load_settings(None, strategy="FedAdam", strategy_options=["Beta-1=0.5"])
+    assert (typed.strategy, typed.strategy_options) == ("fedadam", {"beta_1": 0.5})
+    assert load_settings(toml("strategy = 'fed-adam'\n[strategy_options]\nbeta_1 = 0.5")) == typed
+    with pytest.raises(FedleafError, match="KEY=VALUE"):
+        load_settings(None, strategy="fedadam", strategy_options=["0.5"])
+
+
+@pytest.mark.parametrize("old", ["fedavg", "fedprox"])
+def test_a_baseline_with_local_heads_has_two_names(toml, old):
+    assert load_settings(toml(f"method = '{old}'")) == load_settings(None, method=f"{old}-local-heads")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -180,8 +180,9 @@ class FlowerRule:
     def _require_plain(self, instructions: Sequence[Message], current: ArrayRecord) -> None:
         """Refuse what `configure_train` would send beyond the current weights, since it would never reach a lab."""
         for message in instructions:
-            records = (*message.content.config_records.values(), *message.content.metric_records.values())
-            extra = sorted({key for record in records for key in record} - {"server-round"})
+            keys = {key for config in message.content.config_records.values() for key in config}
+            keys |= {key for metrics in message.content.metric_records.values() for key in metrics}
+            extra = sorted(keys - {"server-round"})
             if [dict(record) for record in message.content.array_records.values()] != [dict(current)]:
                 extra.append("arrays other than the current weights")
             if extra:
