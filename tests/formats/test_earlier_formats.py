@@ -13,19 +13,10 @@ from fedleaf_common.results import LabOutcome, Results
 from fedleaf_common.storage import files
 from fedleaf_server import checkpoint
 from fedleaf_simulations.run_folder import Manifest
+from formats.comparing import holds
 from scripted import CHANGE, PIN, Scripted, labs_named
 
 STORED = Path(__file__).parent / "1"
-
-
-def holds(new, old):
-    if isinstance(old, dict):
-        return all(
-            holds(new[key], value) for key, value in old.items() if key not in ("format", "lab_weights", "delivered")
-        )
-    if isinstance(old, list):
-        return all(holds(*pair) for pair in zip(new, old, strict=True))
-    return new == old
 
 
 @pytest.mark.parametrize(
