@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test lint
+.PHONY: demo test test-fast pytest lint
 
 demo: .venv/installed
 	$(BIN)/fedleaf demo
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope
+test: .venv/installed
+	$(MAKE) --jobs 2 lint pytest
+
+test-fast: .venv/installed
+	$(PYTEST) -m "not slow"
+
+pytest: .venv/installed
+	$(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -15,11 +15,14 @@ PATIENCE_S = 300
 
 
 def free_port():
+    """A port of loopback on which nothing listens."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
 class Process:
+    """A running command, whose output goes to the file `log`."""
+
     def __init__(self, arguments, log, **environment):
         self._log = log
         with log.open("w") as output:
@@ -32,6 +35,7 @@ class Process:
         return self._log.read_text()
 
     def until(self, ready):
+        """Wait for a text in the output, or for a function to return something true."""
         end = time.monotonic() + PATIENCE_S
         while not (ready in self.output if isinstance(ready, str) else ready()):
             assert self.popen.poll() is None and time.monotonic() < end, self.output
@@ -39,6 +43,7 @@ class Process:
         return self
 
     def ends(self, status=0):
+        """Wait for the exit, check its status and that no traceback was shown, and return the output."""
         assert self.popen.wait(PATIENCE_S) == status, self.output
         assert "Traceback" not in self.output, self.output
         return self.output
@@ -52,7 +57,9 @@ class Site(AbstractContextManager):
     """A server's folder, with each lab's photos, invite and home beside it. Leaving the block ends every process."""
 
     def __init__(self, root):
-        self.root, self.server, self._processes = root, ServerFolder(root / "server"), []
+        self.root = root
+        self.server = ServerFolder(root / "server")
+        self._processes = []
 
     def __exit__(self, *_):
         for process in self._processes:

@@ -1,3 +1,5 @@
+"""The command as a whole: what it imports, its answers to bad input, and the demo."""
+
 import os
 import subprocess
 import sys
@@ -51,6 +53,7 @@ def test_bad_input_gets_one_message_and_writes_nothing(fedleaf, tmp_path, monkey
     assert sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_weights_that_cannot_be_downloaded_stop_the_run(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
     ended = cli("simulate", make_lab(tmp_path / "lab", CLASSES[:2], 1, 0), "--out", tmp_path / "run", env=offline)
@@ -59,6 +62,7 @@ def test_weights_that_cannot_be_downloaded_stop_the_run(tmp_path):
     assert "Traceback" not in ended.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_says_generated_and_ends_with_the_next_command(fedleaf, recipe, tmp_path, monkeypatch):
     small = sites.checked_recipe(recipe)
     monkeypatch.setattr(sites, "checked_recipe", lambda _: small)

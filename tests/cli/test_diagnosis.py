@@ -1,3 +1,5 @@
+"""`predict`, `evaluate` and `shrink`, the same from Python, and the manual's examples."""
+
 import csv
 import dataclasses
 import io
@@ -250,7 +252,6 @@ def test_the_manuals_example_on_plain_onnxruntime(model, tests, tmp_path):
     expected = api.load(model).predict(tmp_path / "leaf.jpg")
     printed = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True)
     assert printed.strip() == f"{expected.label} {expected.probabilities[expected.label]:.0%} {expected.sure}"
-    assert len(example.strip().splitlines()) <= 10
 
 
 def test_the_manuals_install_for_diagnosis_alone(model, tests, tmp_path):

@@ -28,7 +28,9 @@ def flat(federation, model, tmp_path, monkeypatch):
         paths = [photo["path"] for photo in listed(model) if (photo["label"], photo["side"]) == (CLASS, side)]
         for number in range(count):
             shutil.copy(federation.root / "west" / paths[number], folder / f"{side[:2]}-{number}.jpg")
-    shutil.rmtree(Path(os.environ["FEDLEAF_CACHE"], "models"), ignore_errors=True)
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / "photos").symlink_to(Path(os.environ["FEDLEAF_CACHE"], "photos"))
+    monkeypatch.setenv("FEDLEAF_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "flat"
 

@@ -5,7 +5,6 @@ import csv
 import io
 import json
 import re
-import shutil
 import signal
 import socket
 from contextlib import ExitStack
@@ -136,10 +135,7 @@ def test_a_taken_port_is_named(fedleaf, model):
         assert "another --port" in fedleaf("serve", model, "--port", taken.getsockname()[1])[0]
 
 
-def test_the_page_on_a_phone(address, photos):
-    chromium = shutil.which("chromium")
-    if not chromium:
-        pytest.skip("install chromium")
+def test_the_page_on_a_phone(chromium, address, photos):
     next(non_leaves(1, seed=0))[1].save(document := io.BytesIO(), "PNG")
     names = {"=<img src=x>.jpg": photos[0].read_bytes(), "b.jpg": photos[1].read_bytes(), "c.png": document.getvalue()}
     requests, errors = [], []

@@ -8,6 +8,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 import yaml
 
 import fedleaf
@@ -63,6 +64,7 @@ def test_the_image_installs_every_dependency_before_it_copies_the_code():
     assert before_code.index("/whl/cpu") < before_code.index("-r /source/requirements.txt")
 
 
+@pytest.mark.slow
 def test_the_compose_commands_run_a_federation_and_the_units_take_it_over(tmp_path, recipe):
     for lab in LABS:
         make_lab(tmp_path / "photos" / lab, CLASSES[:2], train=5, test=2)

@@ -24,6 +24,8 @@ from fedleaf_common.protocol import wire
 from fedleaf_common.protocol.enrolment import RefusedError
 from fedleaf_common.protocol.messages import Contribution
 
+pytestmark = pytest.mark.slow
+
 SIZE = 400_000
 REQUEST, REPLY = (
     wire.pack(Contribution(arrays={"noise": np.random.default_rng(seed).random(SIZE // 8)})) for seed in (1, 2)

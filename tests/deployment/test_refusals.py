@@ -24,6 +24,8 @@ from fedleaf_server.deployment import certificates, gateway
 from processes import Site
 from support import CLASSES, cli, make_lab
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):

@@ -19,6 +19,8 @@ from fedleaf_server.checkpoint import Checkpoint
 from processes import Site
 from support import CLASSES, MOBILENET, RESNET, cli, make_lab, run, small_recipe
 
+pytestmark = pytest.mark.slow
+
 LABS = {"east": CLASSES[:3], "north": CLASSES[1:], "west": CLASSES}
 ROUNDS = 5
 

@@ -1,3 +1,5 @@
+"""Comparing recipes: folds, ablations, and resuming."""
+
 import pytest
 
 from fedleaf_client.data import split
@@ -26,10 +28,13 @@ def test_an_ablation_takes_out_one_part_of_each_recipe_that_has_it():
         variants(["jute"], [], ["smote"])
 
 
+@pytest.mark.slow
 def test_a_stopped_comparison_resumes_without_repeating_a_run(tmp_path, monkeypatch):
-    recipe = small_recipe(tmp_path / "small.toml", MOBILENET, RESNET)
-    lab, chosen = make_lab(tmp_path / "<i>lab", CLASSES[:3]), variants([recipe], [], ["augmentation"])
-    runs, real = [], compare.simulate
+    recipe = small_recipe(tmp_path / "small.toml", MOBILENET, RESNET, max_weights=300_000)
+    lab = make_lab(tmp_path / "<i>lab", CLASSES[:3])
+    chosen = variants([recipe], [], ["augmentation"])
+    real = compare.simulate
+    runs = []
 
     def counted(photos, folder, *arguments, **options):
         runs.append(folder.name)

@@ -1,16 +1,16 @@
 """Every message of a whole run, as captured at the Grid."""
 
 import json
+import shutil
 from collections import defaultdict
 
-import numpy as np
+import pytest
 from flwr.app import ArrayRecord, ConfigRecord
-from PIL import Image
 
 from fedleaf_common.classes import names
 from fedleaf_common.protocol import wire
 from fedleaf_server.checkpoint import Checkpoint
-from support import CLASSES
+from support import CLASSES, captured, make_lab, run
 
 
 def parts(message):
@@ -72,9 +72,28 @@ def test_no_reply_grows_with_a_labs_photos_or_classes_as_a_head_or_per_photo_sco
     assert east == south == west
 
 
-def test_no_update_holds_pixels_or_a_class_anchor(federation):
-    pixels = np.asarray(Image.open(next((federation.root / "east" / "train").rglob("*.jpg"))))[128, 120:128]
-    anchor = names.anchors([names.class_key("testcrop", CLASSES[0], lab="east")])
-    needles = [pixels.tobytes(), pixels.astype(np.int16).tobytes(), anchor.tobytes()]
-    for reply in federation.replies:
-        assert not any(needle in array.data for array in wire.arrays_of(reply.content).values() for needle in needles)
+def content_of(reply):
+    """A reply in a form to compare. The filter of classes holds random numbers, so only its filled slots count."""
+    arrays, fields = parts(reply)
+    values = {name: array != 0 if name.endswith("trained") else array for name, array in arrays.items()}
+    return {name: array.tobytes() for name, array in values.items()}, fields
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("local_heads", [False, True])
+def test_replies_never_depend_on_file_names_and_on_class_names_only_without_local_heads(recipe, tmp_path, local_heads):
+    def replies(lab):
+        with captured() as messages:
+            run([lab], lab.parent / "run", recipe, rounds=1, local_heads=local_heads, alone=False, export=False)
+        return [content_of(reply) for reply in messages.replies]
+
+    lab = make_lab(tmp_path / "original" / "lab", CLASSES[1:3], train=5, test=1)
+    other_files = shutil.copytree(lab, tmp_path / "files" / "lab")
+    for photo in list(other_files.rglob("*.jpg")):
+        photo.rename(photo.with_stem(f"farm-{photo.stem}"))
+    other_classes = shutil.copytree(lab, tmp_path / "classes" / "lab")
+    for folder in list(other_classes.glob(f"*/{CLASSES[1]}")):
+        folder.rename(folder.with_name("blight"))
+    original = replies(lab)
+    same = [replies(other_files) == original, replies(other_classes) == original]
+    assert same == [True, local_heads]

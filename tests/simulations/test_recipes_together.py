@@ -19,17 +19,20 @@ from fedleaf_simulations.demo import run as demo
 from fedleaf_simulations.demo.generated_leaves import Symptom
 from support import CLASSES, MOBILENET, RESNET, cli, make_lab, run, small_recipe
 
+pytestmark = pytest.mark.slow
+
 SMALL = "mobilenetv3_small_100.lamb_in1k"
 
 
 def shrunk(name, folder, **changes):
     """A built-in recipe with every stage, but small pictures, few epochs and two small networks in place of three."""
-    text, stand_ins = recipe_file(name).read_text(), iter([RESNET, SMALL])
-    text = re.sub(r"^size = .*\n", "", text, flags=re.M)
+    stand_ins = iter([RESNET, SMALL])
+    text = re.sub(r"^size = .*\n", "", recipe_file(name).read_text(), flags=re.M)
 
     def member(match):
         backbone = "ecnn" if "ecnn" in match[0] else next(stand_ins, None)
-        return re.sub('backbone = ".*"', f'backbone = "{backbone}"\nsize = 64', match[0]) if backbone else ""
+        limit = "\nmax_weights = 300_000" if backbone == RESNET else ""
+        return re.sub('backbone = ".*"', f'backbone = "{backbone}"\nsize = 64{limit}', match[0]) if backbone else ""
 
     text = re.sub(r"\[\[members]]\n(.+\n)+", member, text).replace("tail_stages = 2\n", "")
     for key, value in ({"epochs": 4, "evaluations": 3, "tune": 3} | changes).items():
@@ -51,7 +54,8 @@ def five(tmp_path_factory, recipe):
 
 
 def test_five_labs_on_five_recipes_exchange_weights_and_tune_under_masking(five):
-    results, state = five.results, Checkpoint.load(five.root / "run" / "server")
+    results = five.results
+    state = Checkpoint.load(five.root / "run" / "server")
     assert results.masked
     assert results.rounds[1].summed[f"tail/{MOBILENET}"] == sorted(demo.LABS)
     assert results.rounds[1].summed[f"tail/{RESNET}"] == ["groundnut", "jasmine", "jute", "plantifydr"]
@@ -65,32 +69,51 @@ def test_five_labs_on_five_recipes_exchange_weights_and_tune_under_masking(five)
 
 @pytest.mark.parametrize("name", demo.LABS)
 def test_each_recipes_model_predicts_what_it_did_in_training(five, name):
-    model, tested = fedleaf.load(five.root / "run" / "labs" / name / "model.onnx"), five.results.labs[name].test
-    measured, expected = fedleaf.evaluate(model, five.root / name).model_dump(), tested.federated.model_dump()
+    model = fedleaf.load(five.root / "run" / "labs" / name / "model.onnx")
+    measured = fedleaf.evaluate(model, five.root / name).model_dump()
+    expected = five.results.labs[name].test.federated.model_dump()
     expected |= {"training_known": True, "left_out": 0, "unknown_classes": {}}
     assert measured == expected | {"calibration_error": pytest.approx(expected["calibration_error"], abs=1e-3)}
-    stages = [stage.stage for stage in load_recipe(name).preprocess]
-    if model.metadata.fusion.weights[1] and stages:
-        assert [stage.stage for stage in model.metadata.preparation.stages] == stages
+    # A model leaves out a member of weight 0, and with it the preprocessing that only that member needs.
+    needed = load_recipe(name).preprocess if model.metadata.fusion.weights[1] else ()
+    carried = model.metadata.preparation.stages if model.metadata.preparation else ()
+    assert [step.stage for step in carried] == [step.stage for step in needed]
 
 
-def test_labs_on_one_recipe_share_its_backbones_and_use_its_fusion(tmp_path, monkeypatch):
-    labs, seen, real = (
-        [make_lab(tmp_path / name, CLASSES[:3], train=10, test=2) for name in "ab"],
-        [],
-        model_choice.test_result,
-    )
-    monkeypatch.setattr(model_choice, "test_result", lambda *given: seen.append(given[0]["federated"]) or real(*given))
+@pytest.fixture(scope="module")
+def one_recipe(tmp_path_factory):
+    """Two labs on the groundnut recipe, with the second's model and its probabilities for test photos in training."""
+    root = tmp_path_factory.mktemp("one")
+    labs = [make_lab(root / name, CLASSES[:3], train=10, test=2) for name in "ab"]
     (labs[0] / "train" / "wanted").mkdir()
-    results = run(labs, tmp_path / "run", shrunk("groundnut", tmp_path), rounds=2)
+    test_result = model_choice.test_result
+    seen = []
+
+    def capture(probabilities, *others):
+        seen.append(probabilities["federated"])
+        return test_result(probabilities, *others)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model_choice, "test_result", capture)
+        results = run(labs, root / "run", shrunk("groundnut", root), rounds=2, alone=False)
+    model = root / "run" / "labs" / "b" / "model.onnx"
+    return SimpleNamespace(results=results, model=model, photos=labs[1], probabilities=seen[1])
+
+
+def test_a_model_carries_its_recipes_preprocessing(one_recipe):
+    stages = [stage.stage for stage in fedleaf.load(one_recipe.model).metadata.preparation.stages]
+    assert stages == [stage.stage for stage in load_recipe("groundnut").preprocess] != []
+
+
+def test_labs_on_one_recipe_share_its_backbones_and_use_its_fusion(one_recipe):
+    results = one_recipe.results
     assert results.fusion.chosen.startswith("Nonlinear")
     assert list(results.rounds[0].server_steps) == [RESNET, SMALL]
     assert not results.labs["a"].trained_on_validation
-    path = tmp_path / "run" / "labs" / "b" / "model.onnx"
-    assert [port.name for port in onnxruntime.InferenceSession(path).get_inputs()] == ["prepared"]
-    predicted = json.loads(cli("predict", path, labs[1] / "test", "--json").stdout)
+    assert [port.name for port in onnxruntime.InferenceSession(one_recipe.model).get_inputs()] == ["prepared"]
+    predicted = json.loads(cli("predict", one_recipe.model, one_recipe.photos / "test", "--json").stdout)
     found = sorted(list(entry["probabilities"].values()) for entry in predicted)
-    np.testing.assert_allclose(found, sorted(seen[1].tolist()), atol=1e-3)
+    np.testing.assert_allclose(found, sorted(one_recipe.probabilities.tolist()), atol=1e-3)
 
 
 def test_a_lab_with_a_fitted_head_still_recognises_a_class_that_only_others_have(tmp_path, recipe):
@@ -105,7 +128,8 @@ def test_a_lab_with_a_fitted_head_still_recognises_a_class_that_only_others_have
 
 
 def test_the_papers_frozen_form_works_for_one_lab_and_is_refused_where_nothing_would_be_shared(tmp_path):
-    lab, frozen = make_lab(tmp_path / "a", CLASSES[:3]), shrunk("jute", tmp_path, frozen="true")
+    lab = make_lab(tmp_path / "a", CLASSES[:3])
+    frozen = shrunk("jute", tmp_path, frozen="true")
     results = run([lab], tmp_path / "one", frozen, rounds=1, alone=False)
     assert results.labs["a"].test.federated.accuracy > 0.8
     assert {tuple(pin.parts) for pin in Checkpoint.load(tmp_path / "one" / "server").history.pins.values()} == {

@@ -26,7 +26,9 @@ from fedleaf_server.checkpoint import FILE_NAME, Checkpoint
 from fedleaf_simulations import setup
 from fedleaf_simulations.simulate import perform
 from processes import Process
-from support import CLASSES, MOBILENET, RESNET, cli, command, make_lab, noise, put, run, small_recipe
+from support import CLASSES, MOBILENET, RESNET, command, make_lab, noise, put, run, small_recipe
+
+pytestmark = pytest.mark.slow
 
 ROUNDS = 8
 
@@ -47,7 +49,8 @@ def unbroken(tmp_path_factory, recipe):
 
 
 def test_ctrl_c_and_a_kill_change_nothing(unbroken, recipe, tmp_path):
-    out, log = tmp_path / "run", tmp_path / "log"
+    out = tmp_path / "run"
+    log = tmp_path / "log"
     arguments = ["simulate", *unbroken.labs, "--out", out, "--recipe", recipe, "--rounds", ROUNDS]
 
     def past_round_two():
@@ -59,7 +62,7 @@ def test_ctrl_c_and_a_kill_change_nothing(unbroken, recipe, tmp_path):
     second = Process(command(*arguments), log).until((out / "labs" / "south" / "alone.safetensors").exists)
     second.kill()
     assert "resuming after round" in second.ends(-signal.SIGKILL)
-    assert cli(*arguments).returncode == 0
+    run(unbroken.labs, out, recipe, rounds=ROUNDS)
     assert contents(out) == contents(unbroken.out)
 
 
@@ -188,7 +191,8 @@ def test_a_telling_background_is_in_the_report_and_travels_with_the_model(lone, 
 
 
 def test_a_lab_that_diverges_once_is_left_out_once_and_alone_can_be_exported(unbroken, recipe, tmp_path, monkeypatch):
-    train, failed = LocalTrainer.train, []
+    train = LocalTrainer.train
+    failed = []
 
     def diverge_once(trainer, offsets, number, heads, **options):
         changes, loss = train(trainer, offsets, number, heads, **options)
