@@ -19,7 +19,7 @@ from fedleaf_common.secure_sum.terms import MIN_LABS
 from fedleaf_common.storage import files
 from fedleaf_simulations import setup, simulate
 from fedleaf_simulations.bench.records import Ours, Task
-from fedleaf_simulations.setup import SimulationRequest
+from fedleaf_simulations.request import SimulationRequest
 
 RESULT_FILE = "ours.json"
 _MASKED_ROUNDS = 4
