@@ -32,10 +32,6 @@ class Backbone:
         self._trained = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
         self._starting_weights = self._flat()
         self._borrowed_at: Tensor | None = None
-        # Only for the bench's stopwatch, to which the weights make no difference.
-        self.tail = self._model.tail
-        self.projection = self._model.projection
-        self.zero_grad = self._model.zero_grad
         self.pin = BackboneSpec(
             pretrained_sha256=sha256,
             tail_stages=member.tail_stages,
