@@ -56,6 +56,7 @@ def exporting(tmp_path_factory):
     return write, lab.on("test"), softmax(trainer.logits(offsets, {}, lab.on("test"), exact=True), axis=-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "weights"),
     [("majority_vote", (1, 0.5)), ("fuzzy_rank", (0.3, 1)), ("nonlinear", (1, 0.5)), ("weighted_average", (0, 1))],
@@ -71,6 +72,7 @@ def test_each_rule_exports_to_what_the_lab_scored(exporting, tmp_path, rule, wei
     np.testing.assert_allclose([r.strangeness for r in readings], detector.strangeness(photos, answers), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_model_that_disagrees_with_pytorch_is_not_kept(exporting, tmp_path, monkeypatch):
     honest = Model.probabilities
     monkeypatch.setattr(Model, "probabilities", lambda model, photo: honest(model, photo) + 0.01)
