@@ -40,9 +40,9 @@ class Named:
 NAMED = {
     "fedavg": Named(flower.FedAvg),
     "fedavgm": Named(flower.FedAvgM, {"server_learning_rate": 1.0, "server_momentum": 0.5}),
-    "fedadam": Named(flower.FedAdam, {"eta": 0.01, "beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3}),
-    "fedyogi": Named(flower.FedYogi, {"eta": 0.01, "beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3}),
-    "fedadagrad": Named(flower.FedAdagrad, {"eta": 0.01, "tau": 1e-3}),
+    "fedadam": Named(flower.FedAdam, {"eta": 0.003, "beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3}),
+    "fedyogi": Named(flower.FedYogi, {"eta": 0.003, "beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3}),
+    "fedadagrad": Named(flower.FedAdagrad, {"eta": 0.002, "tau": 1e-3}),
     "fedmedian": Named(flower.FedMedian),
     "fedtrimmedavg": Named(flower.FedTrimmedAvg, {"beta": 0.2}),
     "krum": Named(flower.Krum, {"num_malicious_nodes": 0}),
