@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-_NOT_CARRIED_OVER = ("format", "crc32", "lab_weights", "delivered")
+_NOT_CARRIED_OVER = ("format", "crc32", "grouped", "lab_weights", "delivered")
 """A file's own version and checksum, and what a run works out again when it resumes."""
 
 
