@@ -14,6 +14,8 @@ from fedleaf_simulations.simulate import simulate
 from processes import Process, free_port
 from support import CLASSES, MOBILENET, cli, command, make_lab, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
@@ -63,6 +65,7 @@ def test_pooled_trains_once_on_all_photos_and_leaves_each_lab_a_model(site, reci
     )
     assert all(lab.test.federated.accuracy > 0.75 for lab in results.labs.values())
     assert {point.loss for lab in results.labs.values() for point in lab.curves["federated"].values()} == {None}
+    assert len(list(tmp_path.glob("labs/*/model.onnx"))) == 3
     assert "stands for a baseline" in (tmp_path / "report.html").read_text()
 
 
@@ -96,12 +99,13 @@ def test_ray_agrees_with_one_process_though_it_was_stopped(site, recipe, tmp_pat
     request.addfinalizer(stopped.kill)
     stopped.until(lambda: any(tmp_path.glob("ray/labs/*/federated.safetensors"))).popen.terminate()
     assert "Stopped. Run the same command" in stopped.ends(130) and "SIGTERM" not in stopped.output
-    for name, more in (("here", []), ("ray", ["--ray"])):
-        ended = cli("simulate", site, "--out", name, *options, *more, cwd=tmp_path)
-        assert not ended.returncode, ended.stderr
+    ended = cli("simulate", site, "--out", "ray", *options, "--ray", cwd=tmp_path)
+    assert not ended.returncode, ended.stderr
+    same = {"rounds": 3, "labs_per_site": 4, "dropouts": 0.3, "masking": True, "alone": False, "bfloat16": False}
+    run([site], tmp_path / "here", recipe, export=False, **same)
     here, there = (Checkpoint.load(tmp_path / name / "server") for name in ("here", "ray"))
     assert [s.summed for s in here.history.rounds] == [s.summed for s in there.history.rounds]
-    expected, found = here.current.offsets[MOBILENET], there.current.offsets[MOBILENET]
+    expected, found = (state.current.offsets[MOBILENET] for state in (here, there))
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
     assert len(list(tmp_path.glob("ray/labs/*/model.onnx"))) == 4
 
