@@ -130,11 +130,11 @@ class Lab:
             raise LabError(Failure.POLICY, "The server asked for a round beyond those that it announced.")
         if self.masker:
             transfer.require_fine_scale(trainer.extractor, request, offsets)
-        heads = state.heads_for(request.number)
+        state.begin_round(request.number)
         self._score(state, offsets, request)
-        changes, loss = (self.privacy or trainer).train(offsets, request.number, heads)
-        arrays = transfer.encoded(trainer.extractor, changes, request, weight=self.weight, parts=self.parts)
-        state.trained(request.number, loss)
+        result = (self.privacy or trainer).train(offsets, request.number, state.heads)
+        arrays = transfer.encoded(trainer.extractor, result.changes, request, weight=self.weight, parts=self.parts)
+        state.trained(request.number, result)
         state.save()
         # The Bloom filter lists the classes that all the anchored backbones know, so a lab must train them all to add.
         adds_classes = self.names_classes and offsets.keys() >= set(request.naming)

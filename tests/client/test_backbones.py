@@ -166,6 +166,20 @@ def test_a_registered_and_a_frozen_member_are_averaged_exported_and_loaded_witho
     np.testing.assert_allclose(module(*module.read([photo]))[0].detach(), exported.probabilities(photo), atol=1e-4)
 
 
+def test_a_round_returns_new_heads_and_a_repeated_one_starts_from_the_old(dataset, tmp_path):
+    extractor = support.extractor(Recipe(members=[TINY]), tmp_path / "cache", local_heads=True)
+    trainer = LocalTrainer(dataset, extractor)
+    state = TrainingState(trainer, tmp_path / "state")
+    before = state.heads["tiny"].copy()
+    state.begin_round(1)
+    result = trainer.train({"tiny": np.zeros(extractor.backbones["tiny"].pin.length, np.float32)}, 1, state.heads)
+    assert np.array_equal(state.heads["tiny"], before)
+    state.trained(1, result)
+    assert not np.array_equal(state.heads["tiny"], before)
+    state.begin_round(1)
+    assert np.array_equal(state.heads["tiny"], before)
+
+
 def saved(dataset, folder, spec):
     """Train for a round and store the model. Returns the probabilities that the lab scored for its test photos."""
     trainer = LocalTrainer(dataset, FeatureExtractor(spec, BackbonePool(Settings(), folder / "cache", Progress())))

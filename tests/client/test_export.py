@@ -32,7 +32,8 @@ def exporting(tmp_path_factory):
     lab = read_dataset(make_lab(root / "lab", CLASSES[:3], train=3, test=2), Progress())
     extractor = support.extractor(load_recipe(small_recipe(root / "r.toml", MOBILENET, RESNET)), root / "cache")
     trainer, exporter = LocalTrainer(lab, extractor), export.Exporter()
-    offsets, _ = trainer.train({n: np.zeros(b.pin.length, np.float32) for n, b in extractor.backbones.items()}, 1, {})
+    start = {name: np.zeros(backbone.pin.length, np.float32) for name, backbone in extractor.backbones.items()}
+    offsets = trainer.train(start, 1, {}).changes
     ensemble = Ensemble(trainer, TrainingState(trainer, root / "track"), root / "heads")
     ensemble.state.offsets = offsets
 

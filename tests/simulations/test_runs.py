@@ -14,7 +14,6 @@ from filelock import FileLock
 from PIL import ImageOps
 
 import fedleaf
-from fedleaf_client import finalisation
 from fedleaf_client.data import split
 from fedleaf_client.diagnosis.wording import warnings
 from fedleaf_client.ensemble import model_choice
@@ -195,15 +194,15 @@ def test_a_lab_that_diverges_once_is_left_out_once_and_alone_can_be_exported(unb
     failed = []
 
     def diverge_once(trainer, offsets, number, heads, **options):
-        changes, loss = train(trainer, offsets, number, heads, **options)
+        result = train(trainer, offsets, number, heads, **options)
         if (trainer.dataset.name, number) == ("south", 2) and not failed:
             failed.append(number)
-            changes[MOBILENET][0] = np.nan
-        return changes, loss
+            result.changes[MOBILENET][0] = np.nan
+        return result
 
     monkeypatch.setattr(LocalTrainer, "train", diverge_once)
     alone_wins = model_choice.choose(np.zeros(9, bool), np.ones(9, bool), gains_classes=False)
-    monkeypatch.setattr(finalisation.verdict, "choose", lambda *_, **__: alone_wins)
+    monkeypatch.setattr(model_choice, "choose", lambda *_, **__: alone_wins)
     results = run(unbroken.labs, tmp_path, recipe, rounds=3)
     assert [summary.left_out for summary in results.rounds] == [{}, {"south": "its training diverged"}, {}]
     assert "south was left out of round 2" in (tmp_path / "report.html").read_text()

@@ -11,8 +11,7 @@ import numpy as np
 from fedleaf_client.privacy import dp_sgd, noise
 from fedleaf_client.privacy.accounting import Cost, least_noise
 from fedleaf_client.privacy.ledger import Entry, Ledger
-from fedleaf_client.training.trainer import Heads, LocalTrainer, Offsets
-from fedleaf_common.arrays import Floats
+from fedleaf_client.training.trainer import Heads, LocalTrainer, Offsets, RoundResult
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.protocol.messages import array_digest
 from fedleaf_common.results import Spend
@@ -73,7 +72,7 @@ class DpTrainer:
         """What the lab has spent of its budget."""
         return self._ledger.spend()
 
-    def train(self, offsets: Offsets, round_number: int, heads: Heads) -> tuple[dict[str, Floats], float]:
+    def train(self, offsets: Offsets, round_number: int, heads: Heads) -> RoundResult:
         """Run a private round, as `LocalTrainer.train`. One that is asked for again gets the same answer, for free."""
         question = f"round {round_number} from {_digest(offsets)}"
         if not self._has_paid_answer(question):
@@ -85,7 +84,8 @@ class DpTrainer:
             files.save_with_arrays(self._path, _Round(question=question, release=release, loss=loss), steps)
             self._ledger.charge(release, Entry(what=f"round {round_number}", cost=self._round))
         stored, steps = files.load_with_arrays(_Round, self._path)
-        return {name: np.pad(steps[name], (len(offsets[name]) - len(steps[name]), 0)) for name in offsets}, stored.loss
+        changes = {name: np.pad(steps[name], (len(offsets[name]) - len(steps[name]), 0)) for name in offsets}
+        return RoundResult(changes, stored.loss, heads)
 
     def counts(self, score: tuple[int, int], offsets: Offsets) -> tuple[int, ...]:
         """The validation counts of some weights with noise, which is drawn and paid for once."""

@@ -16,11 +16,12 @@ def train_alone(
     if not state.offsets.keys() >= set(members):
         state.restart({name: np.zeros(backbones[name].pin.length, np.float32) for name in members})
     for round_number in range(len(state.log.curve) + 1, trainer.extractor.plan.rounds + 1):
-        changes, loss = trainer.train(state.offsets, round_number, state.heads_for(round_number), alone=True)
-        if not np.isfinite(loss):
+        state.begin_round(round_number)
+        result = trainer.train(state.offsets, round_number, state.heads, alone=True)
+        if not np.isfinite(result.loss):
             raise FloatingPointError("training alone diverged")
-        state.offsets = {name: state.offsets[name] + change for name, change in changes.items()}
-        state.trained(round_number, loss)
+        state.offsets = {name: state.offsets[name] + change for name, change in result.changes.items()}
+        state.trained(round_number, result)
         if trainer.validation and trainer.holds_out(round_number):
             state.validate(state.offsets, round_number)
         state.save()

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 
-from fedleaf_client.training.trainer import Heads, LocalTrainer, Offsets
+from fedleaf_client.training.trainer import LocalTrainer, Offsets, RoundResult
 from fedleaf_common.arrays import Floats
 from fedleaf_common.fusion.rules import fuse, soft_vote
 from fedleaf_common.results import CurvePoint
@@ -77,17 +77,17 @@ class TrainingState:
         self._logits = {}
         self.heads = self._trainer.new_heads()
 
-    def heads_for(self, round_number: int) -> Heads:
-        """The heads that a round starts from, and that its training updates."""
+    def begin_round(self, round_number: int) -> None:
+        """Make `heads` those that a round starts from. A round that is repeated starts where it did before."""
         if round_number == self.log.heads_round:
             self.heads = dict(self._heads_before)
         self._heads_before = dict(self.heads)
         self.log.heads_round = round_number
-        return self.heads
 
-    def trained(self, round_number: int, loss: float) -> None:
-        """Record a round's training."""
-        self.log.curve[round_number] = CurvePoint(loss=loss)
+    def trained(self, round_number: int, result: RoundResult) -> None:
+        """Record a round's loss, and take its heads."""
+        self.heads = result.heads
+        self.log.curve[round_number] = CurvePoint(loss=result.loss)
         self.log.trained_rounds = sorted({*self.log.trained_rounds, round_number})
 
     def validate(self, offsets: Offsets, after: int) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +30,14 @@ Heads = dict[str, Floats]
 
 _MAX_HEAD_SAMPLES = 6000
 _MAX_VALIDATION = 1000  # Scored every round, so bounded like the steps.
+
+
+class RoundResult(NamedTuple):
+    """What a round of training gives: each backbone's change, the mean loss, and the lab's heads after it."""
+
+    changes: dict[str, Floats]
+    loss: float
+    heads: Heads
 
 
 class LocalTrainer:
@@ -62,12 +71,11 @@ class LocalTrainer:
         self.own_pipeline = pipeline_for(spec.own, spec.own_backbones, photos, seed)
         self.common_pipeline = pipeline_for(spec.common, spec.common_backbones, photos, seed) if spec.common else None
 
-    def train(
-        self, offsets: Offsets, round_number: int, heads: Heads, *, alone: bool = False
-    ) -> tuple[dict[str, Floats], float]:
-        """Run a round from `offsets`, updating `heads`. Returns each backbone's change, and the mean loss."""
+    def train(self, offsets: Offsets, round_number: int, heads: Heads, *, alone: bool = False) -> RoundResult:
+        """Run a round from `offsets` and `heads`, which are left as they are."""
         hook = None if alone else self.hook
         changes = {}
+        new_heads = dict(heads)
         losses = []
         for name, offset in offsets.items():
             backbone = self.extractor.backbones[name]
@@ -76,8 +84,8 @@ class LocalTrainer:
                 losses += self._train_member(name, model, head, round_number, hook)
                 changes[name] = backbone.change()
             if name in heads:
-                heads[name] = head.detach().cpu().numpy()
-        return changes, float(torch.stack(losses).mean())
+                new_heads[name] = head.detach().cpu().numpy()
+        return RoundResult(changes, float(torch.stack(losses).mean()), new_heads)
 
     def logits(self, offsets: Offsets, heads: Heads, photos: Sequence[Photo], *, exact: bool = False) -> Floats:
         """The logits of photos, shaped (members, photos, all of the lab's classes)."""
