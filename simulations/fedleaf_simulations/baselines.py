@@ -21,11 +21,11 @@ def settled(settings: Settings) -> Settings:
     method = settings.method
     if settings.masking and method in ("pooled", "median"):
         raise _conflict(method, "--masking, since it needs each lab's own values")
-    if settings.epsilon and method in ("pooled", "fedprox", "whole", "median"):
+    if settings.epsilon and method in ("pooled", "fedprox-local-heads", "whole", "median"):
         raise _conflict(method, "--epsilon")
     if method == "pooled" and (settings.local_heads or settings.share < 1 or settings.dropouts):
         raise _conflict(method, "--local-heads, --share or --dropouts")
-    if method in ("fedavg", "fedprox"):
+    if method in ("fedavg-local-heads", "fedprox-local-heads"):
         return settings.model_copy(update={"local_heads": True, "max_server_step": 1.0})
     return settings.model_copy(update={"alone": settings.alone or method == "alone"})
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedleaf_client.data import snapshot, split
 from fedleaf_client.data.dataset import read_dataset
-from fedleaf_common.config.experiment import Baseline
+from fedleaf_common.config.experiment import SHORT_NAMES, Baseline
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan, Settings
 from fedleaf_common.errors import FedleafError
@@ -127,7 +127,7 @@ def _measure(
     """The figures of one fold or seed, from its file if it was measured before."""
 
     def file_of(method: Baseline) -> Path:
-        return out / "runs" / f"{recipe.digest[:16]}-{method}-{index + 1}.json"
+        return out / "runs" / f"{recipe.digest[:16]}-{SHORT_NAMES.get(method, method)}-{index + 1}.json"
 
     path = file_of(settings.method)
     folder = path.with_suffix("")

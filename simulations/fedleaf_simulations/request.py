@@ -67,7 +67,7 @@ def _require_usable_hook(hook: TrainingHook, settings: Settings) -> None:
         raise FedleafError(
             "A stateful hook does not go with masking: its tensors would be averaged unmasked. Leave one of them out."
         )
-    if settings.method in ("pooled", "fedprox"):
+    if settings.method in ("pooled", "fedprox-local-heads"):
         raise FedleafError(
             f"A hook does not go with the method {settings.method}, which sets how labs train. Leave one of them out."
         )

@@ -172,7 +172,7 @@ def _hook(request: SimulationRequest, labs: Sequence[Dataset]) -> TrainingHook |
     if request.hook:
         weights = {lab.name: updates.lab_weight(len(lab.on("train"))) for lab in labs}
         return hook_runner.HookRunner(request.hook, RunFolder(request.out), weights)
-    if request.settings.method == "fedprox":
+    if request.settings.method == "fedprox-local-heads":
         return FedProx(request.settings.proximal)
     return None
 

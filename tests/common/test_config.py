@@ -36,7 +36,8 @@ def test_a_strategy_reads_the_same_from_a_file_and_from_options(toml):
 
 @pytest.mark.parametrize("old", ["fedavg", "fedprox"])
 def test_a_baseline_with_local_heads_has_two_names(toml, old):
-    assert load_settings(toml(f"method = '{old}'")) == load_settings(None, method=f"{old}-local-heads")
+    assert load_settings(toml(f"method = '{old}'")).method == f"{old}-local-heads"
+    assert load_settings(None, method=old) == load_settings(None, method=f"{old}-local-heads")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,10 @@ from pydantic import Field, field_validator, model_validator
 from fedleaf_common.storage.files import Record
 
 Partition = Literal["even", "dirichlet", "quantity", "lacking"]
-Baseline = Literal["fedleaf", "alone", "pooled", "fedavg", "fedprox", "whole", "median"]
+Baseline = Literal["fedleaf", "alone", "pooled", "fedavg-local-heads", "fedprox-local-heads", "whole", "median"]
+
+SHORT_NAMES: dict[Baseline, str] = {"fedavg-local-heads": "fedavg", "fedprox-local-heads": "fedprox"}
+"""Other names for two baselines, which stored runs and the files of a comparison hold."""
 
 _USUAL_SKEW: dict[Partition, float] = {"even": 0, "dirichlet": 0.5, "quantity": 1, "lacking": 1 / 3}
 
@@ -35,7 +38,7 @@ class Experiment(Record):
     @classmethod
     def _under_either_name(cls, value: object) -> str:
         name = str(value).strip().casefold().replace("_", "-")
-        return {"fedavg-local-heads": "fedavg", "fedprox-local-heads": "fedprox"}.get(name, name)
+        return next((full for full, short in SHORT_NAMES.items() if short == name), name)
 
     @field_validator("partition", mode="before")
     @classmethod

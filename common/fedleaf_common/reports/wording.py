@@ -27,8 +27,8 @@ TELLING_BACKGROUND = (
 _FEW_PHOTOS = 10
 _METHODS = {
     "pooled": "backbones trained on all labs' photos in one place",
-    "fedavg": "FedAvg with local heads and no server step",
-    "fedprox": "FedProx with local heads",
+    "fedavg-local-heads": "FedAvg with local heads and no server step",
+    "fedprox-local-heads": "FedProx with local heads",
     "whole": "training the whole backbones",
     "median": "the coordinate median of the labs' changes",
 }
