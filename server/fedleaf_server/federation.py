@@ -91,4 +91,4 @@ class Federation:
     def report_left_out(self, left_out: Mapping[str, Failure | Excluded], occasion: str) -> None:
         """Tell the user which labs took no part in something, and why."""
         for lab, reason in left_out.items():
-            self.progress.note(f"Lab {lab} is left out of {occasion}: {reason.explanation}.")
+            self.progress.warn(f"Lab {lab} is left out of {occasion}: {reason.explanation}.")

@@ -74,14 +74,14 @@ def _share_backbones(federation: Federation, profiles: list[Profile], floor: int
         commonest = Counter(profile.pins[name].digest for profile in holders).most_common(1)[0][0]
         agreeing = [profile for profile in holders if profile.pins[name].digest == commonest]
         if len(agreeing) < floor:
-            federation.progress.note(
+            federation.progress.warn(
                 f"{name} stays local: fewer than {floor} labs have it with the same pretrained weights and settings."
             )
             continue
         pin = agreeing[0].pins[name]
         if history.pins.get(name) != pin:
             if name in history.pins:
-                federation.progress.note(
+                federation.progress.warn(
                     f"{name} starts afresh: the labs now have other pretrained weights, or train other layers of it."
                 )
             federation.state.pin(name, pin)

@@ -47,7 +47,7 @@ def roll_back_if_collapsed(federation: Federation, total: Aggregate) -> bool:
         return False
     state.roll_back()
     back = f"after round {history.good_after}" if history.good_after else "that the run began with"
-    federation.progress.note(f"The summed validation score collapsed. Going back to the weights {back}.")
+    federation.progress.warn(f"The summed validation score collapsed. Going back to the weights {back}.")
     return True
 
 

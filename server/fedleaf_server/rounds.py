@@ -25,7 +25,7 @@ def run_round(federation: Federation, round_number: int, advance: Callable[[], N
     try:
         sent, left_out = _collect(federation, round_number, label, advance)
     except LostError as error:
-        federation.progress.note(f"Round {round_number} is lost: too few of its labs could unmask it.")
+        federation.progress.warn(f"Round {round_number} is lost: too few of its labs could unmask it.")
         left_out = error.left_out
         summary = RoundSummary(number=round_number, left_out={}, server_steps={}, validation=(0, 0), fate="lost")
     else:
@@ -152,7 +152,7 @@ def _check_and_apply(federation: Federation, sent: RoundUpdates) -> RoundSummary
         summed={array: labs for array, labs in total.summed.items() if array not in energies},
     )
     if not sent.are_plausible():
-        federation.progress.note(f"Round {round_number} is discarded: its sum is larger than clipping allows.")
+        federation.progress.warn(f"Round {round_number} is discarded: its sum is larger than clipping allows.")
         return summary
     summary = summary.model_copy(update={"validation": rollback.score_of(total), "counted": total.counted})
     if rollback.roll_back_if_collapsed(federation, total):
@@ -160,7 +160,7 @@ def _check_and_apply(federation: Federation, sent: RoundUpdates) -> RoundSummary
     current = federation.state.current
     step = federation.rule.step(sent, current)
     if sent.keys and not step.offsets:
-        federation.progress.note(f"Round {round_number} is skipped: the strategy gave no new weights.")
+        federation.progress.warn(f"Round {round_number} is skipped: the strategy gave no new weights.")
         federation.state.advance(Backbones(current.offsets, current.trained, step.strategy_state))
         return summary.model_copy(update={"fate": "skipped"})
     trained = _classes_trained(sent, current)

@@ -31,7 +31,10 @@ def say(text: str) -> None:
 def show_run(results: Results, out: Path) -> None:
     """Print a simulation's verdicts, and where its files are."""
     _show_results(results)
-    say(f"Report: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
+    if (out / "report.html").exists():
+        say(f"Report: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
+    else:
+        say(f"Results: {out / 'results.json'}")
 
 
 def show_lab(results: Results, home: Path, run: Path) -> None:

@@ -61,7 +61,7 @@ def sample(model: Model, path: Path, progress: Progress) -> Sample:
     photos, unread = read_photos(root, file_index.photos, labels, progress)
     progress.note(f"Scoring the {'' if side == 'train' else f'{side} '}photos of {path}.")
     for note in (*file_index.reading, *skipped_notes([*file_index.skipped, *unread], root), *file_index.notes):
-        progress.note(one_line(note))
+        progress.warn(one_line(note))
     offered = [photo for photo in photos if photo.side == side]
     if not any(photo.label < len(classes) for photo in offered):
         raise FedleafError(f"{path} has no class folder with photos that can be scored. {layout.advice(source)}")

@@ -44,7 +44,7 @@ def pick_hardware(wanted: str, progress: Progress, *, bfloat16: bool) -> Hardwar
             problem = f"PyTorch cannot compute on this GPU ({str(error).strip().splitlines()[0]})."
             if wanted == "cuda":
                 raise FedleafError(f"{problem} Install a build of PyTorch for it, or give --device cpu.") from error
-            progress.note(f"{problem} Using the CPU.")
+            progress.warn(f"{problem} Using the CPU.")
         else:
             native = torch.cuda.is_bf16_supported(including_emulation=False)
             return Hardware(torch.device("cuda"), torch.bfloat16 if bfloat16 and native else torch.float32)

@@ -81,12 +81,12 @@ class BackbonePool:
                 if self.hardware.device.type == "cpu" or not is_out_of_memory(error):
                     raise
             if self.cache.leave_device():
-                self._progress.note("The GPU is short of memory, so trunk output is now cached on disk only.")
+                self._progress.warn("The GPU is short of memory, so trunk output is now cached on disk only.")
             else:
                 self.hardware = pick_hardware("cpu", self._progress, bfloat16=self.settings.bfloat16)
                 for backbone in self._backbones.values():
                     backbone.move_to(self.hardware.device)
-                self._progress.note(f"The GPU is out of memory. Going on with the {self.hardware}.")
+                self._progress.warn(f"The GPU is out of memory. Going on with the {self.hardware}.")
             gc.collect()
             torch.cuda.empty_cache()
 

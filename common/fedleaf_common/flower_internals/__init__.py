@@ -2,10 +2,14 @@
 
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
+from flwr.supercore import telemetry
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 SERVER_NODE_ID = 1
+
+# Flower reads its switch when it is imported, and a program may have imported it before fedleaf.
+telemetry.FLWR_TELEMETRY_ENABLED = "0"
 
 
 class OwnGrid(Grid):

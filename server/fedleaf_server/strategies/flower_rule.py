@@ -50,7 +50,7 @@ class FlowerRule:
         self._instructions: dict[str, Message] = {}
         self._unstorable: set[str] = set()
         if ignored := _never_called(strategy):
-            progress.note(f"fedleaf runs and scores the rounds itself, so it never calls {', '.join(ignored)}.")
+            progress.warn(f"fedleaf runs and scores the rounds itself, so it never calls {', '.join(ignored)}.")
 
     def begin_round(self, round_number: int, current: Backbones, asked: Sequence[str]) -> None:
         nodes = {lab: node for node, lab in enumerate(sorted(self._history.labs), 1)}
@@ -194,7 +194,7 @@ class FlowerRule:
     def _report_unstorable(self) -> None:
         if new := sorted(set(state.unstorable(self._strategy)) - self._unstorable):
             self._unstorable.update(new)
-            self._progress.note(
+            self._progress.warn(
                 f"These attributes of {self._name} cannot be checkpointed, so a resumed or rolled-back run will not "
                 f"get their values back: {', '.join(new)}. Keep state in numbers, NumPy arrays, lists and dicts."
             )
