@@ -20,6 +20,7 @@ from fedleaf_common.errors import FedleafError
 
 if TYPE_CHECKING:
     from fedleaf_client.imaging.custom_steps import register_step
+    from fedleaf_client.inspection.preview import write_preview
     from fedleaf_client.models.registry import BackboneParts, register_backbone
     from fedleaf_client.training.hooks import FedProx, LocalRound, TrainingHook
     from fedleaf_common.config.recipe import Recipe
@@ -46,6 +47,7 @@ __all__ = [
     "register_step",
     "round_figures",
     "simulate",
+    "write_preview",
 ]
 
 _MODULE_OF = {
@@ -57,6 +59,7 @@ _MODULE_OF = {
     "TrainingHook": "fedleaf_client.training.hooks",
     "register_backbone": "fedleaf_client.models.registry",
     "register_step": "fedleaf_client.imaging.custom_steps",
+    "write_preview": "fedleaf_client.inspection.preview",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.

@@ -9,10 +9,10 @@ from fedleaf_client.imaging import custom_steps
 from fedleaf_client.imaging.custom_steps import register_step
 from fedleaf_client.imaging.preparation import prepare
 from fedleaf_client.imaging.views import ViewTransform
-from fedleaf_client.inspection.preview import write_preview
 from fedleaf_common.config.preprocessing import Custom, Preparation
 from fedleaf_common.config.recipe import Augmentation, load_recipe
 from fedleaf_common.errors import FedleafError
+from fedleaf_server.deployment import seasons
 from support import CLASSES, MOBILENET, make_lab, noise, run
 
 MINE = Preparation(size=32, stages=(Custom(name="My-step"),))
@@ -83,10 +83,15 @@ def test_a_deployed_lab_refuses_a_servers_step_even_if_it_has_one_of_that_name(r
         policy.check_recipe(load_recipe(recipe), LabSettings())
 
 
+def test_a_server_does_not_start_with_a_step_that_its_labs_would_refuse(recipe):
+    with pytest.raises(FedleafError, match="no custom step"):
+        seasons._settings(None, seasons.StartOptions(recipe=recipe))
+
+
 def test_the_preview_shows_the_step(recipe, tmp_path):
     register_step("My-step", lambda pixels: np.full_like(pixels, (1, 2, 3)))
     lab = make_lab(tmp_path / "lab", CLASSES[:2], 3, 1)
-    out = write_preview(lab, tmp_path / "preview.png", recipe=recipe, count=1)
+    out = fedleaf.write_preview(lab, tmp_path / "preview.png", recipe=recipe, count=1)
     assert Image.open(out).getpixel((280, 100)) == (1, 2, 3)
 
 

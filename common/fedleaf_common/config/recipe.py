@@ -9,6 +9,7 @@ from fedleaf_common.config.preprocessing import LeafCrop, Preparation, Stage
 from fedleaf_common.config.user_files import read_toml
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.fusion.metaheuristics import Optimiser
+from fedleaf_common.fusion.rules import ChoosableRule
 from fedleaf_common.storage.files import Record
 
 RECIPES = Path(__file__).parent / "recipes"
@@ -127,7 +128,7 @@ class FusionRecipe(Record):
     With "auto", the soft vote stands unless a rule clearly beats it. `optimiser` searches the members' weights.
     """
 
-    rule: Literal["auto", "soft_vote", "majority_vote", "weighted_average", "fuzzy_rank", "nonlinear"] = "auto"
+    rule: Literal["auto", ChoosableRule] = "auto"
     optimiser: Literal[Optimiser, "none"] = "irv-wsa"
 
 

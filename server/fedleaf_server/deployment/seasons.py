@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedleaf_common.config.preprocessing import Custom
 from fedleaf_common.config.recipe import Recipe, load_recipe
 from fedleaf_common.config.settings import Plan
 from fedleaf_common.config.user_files import validate
@@ -148,6 +149,8 @@ def _settings(last: Run | None, options: StartOptions) -> tuple[QuorumPolicy, Pl
         raise FedleafError(
             "Frozen backbones would leave the labs nothing to share. Give a recipe without frozen = true."
         )
+    if any(isinstance(stage, Custom) for stage in recipe.preprocess):
+        raise FedleafError('Labs run no custom step of a server. Give a recipe without stage = "custom".')
     return rules, plan, recipe
 
 
