@@ -19,7 +19,7 @@ from fedleaf.training import load_module, load_results, round_figures, simulate
 from fedleaf_common.errors import FedleafError
 
 if TYPE_CHECKING:
-    from fedleaf_client.imaging.custom_steps import register_step
+    from fedleaf_client.imaging.custom_stages import register_stage
     from fedleaf_client.inspection.preview import write_preview
     from fedleaf_client.models.registry import BackboneParts, register_backbone
     from fedleaf_client.training.hooks import FedProx, LocalRound, TrainingHook
@@ -44,7 +44,7 @@ __all__ = [
     "load_module",
     "load_results",
     "register_backbone",
-    "register_step",
+    "register_stage",
     "round_figures",
     "simulate",
     "write_preview",
@@ -58,7 +58,7 @@ _MODULE_OF = {
     "Results": "fedleaf_common.results",
     "TrainingHook": "fedleaf_client.training.hooks",
     "register_backbone": "fedleaf_client.models.registry",
-    "register_step": "fedleaf_client.imaging.custom_steps",
+    "register_stage": "fedleaf_client.imaging.custom_stages",
     "write_preview": "fedleaf_client.inspection.preview",
 }
 

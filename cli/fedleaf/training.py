@@ -44,7 +44,7 @@ def simulate(
         settings: The keys of `--config`.
 
     Raises:
-        FedleafError: For a problem that the caller can fix. What a hook, step or strategy raises passes unchanged.
+        FedleafError: For a problem that the caller can fix. What a hook, stage or strategy raises passes unchanged.
     """
     from fedleaf import arguments
     from fedleaf_common.config.recipe import Recipe

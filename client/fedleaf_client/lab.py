@@ -140,7 +140,7 @@ class Lab:
         adds_classes = self.names_classes and offsets.keys() >= set(request.naming)
         labels = trainer.own if adds_classes else []
         trained = names.sketch(trainer.dataset.classes[label].key for label in labels)
-        return Contribution(arrays=arrays | {"trained": names.blinded(trained)} | self._health(state, offsets))
+        return Contribution(arrays=arrays | {updates.TRAINED: names.blinded(trained)} | self._health(state, offsets))
 
     def deliver(self, request: messages.Deliver) -> messages.Receipt:
         """Take the final backbones.
@@ -182,7 +182,7 @@ class Lab:
     def score_members(self, request: messages.ScoreMembers) -> Contribution:
         """Give the validation counts of each member of the ensemble."""
         scores = self._scores_for_server(request)
-        return Contribution(arrays={"counts": selection.member_sums(scores.probabilities, scores.truth)})
+        return Contribution(arrays={updates.COUNTS: selection.member_sums(scores.probabilities, scores.truth)})
 
     def score_fusions(self, request: messages.ScoreFusions) -> Contribution:
         """Give the validation counts of each fusion that the server proposes."""
@@ -190,7 +190,7 @@ class Lab:
         if any(len(candidate.weights) != len(scores.probabilities) for candidate in request.candidates):
             raise LabError(Failure.MALFORMED)
         counts = selection.count(request.candidates, scores.probabilities, scores.truth)
-        return Contribution(arrays={"counts": counts})
+        return Contribution(arrays={updates.COUNTS: counts})
 
     def finish(self, request: messages.Finish) -> Done:
         """Choose, test and export the lab's model, and delete the working files."""
@@ -272,11 +272,11 @@ class Lab:
         """What the server needs to notice a collapse."""
         right, scored = score = state.log.score
         if self.privacy:
-            return {"validation": np.array(self.privacy.counts(score, offsets), np.int64)}
+            return {updates.VALIDATION: np.array(self.privacy.counts(score, offsets), np.int64)}
         if self.masker:
-            return {"validation": np.array(score, np.int64)}
+            return {updates.VALIDATION: np.array(score, np.int64)}
         fall = round(100 * (state.log.best - right / scored)) if scored else 0
-        return {"validation": np.array(score, np.int64), "fall": np.array([fall], np.int64)}
+        return {updates.VALIDATION: np.array(score, np.int64), updates.FALL: np.array([fall], np.int64)}
 
     def _delivered(self, request: messages.AboutDelivered) -> TrainingState:
         """The state with the delivery that a question names. A file of format 1 does not say which it holds."""

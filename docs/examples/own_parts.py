@@ -1,4 +1,4 @@
-"""Federate with a strategy, a backbone and a preprocessing step of your own.
+"""Federate with a strategy, a backbone and a preprocessing stage of your own.
 
 python docs/examples/own_parts.py runs/own photos/north photos/south
 """
@@ -33,7 +33,7 @@ def brighten(pixels):
 
 def main(out, photos, **settings):
     fedleaf.register_backbone("small_cnn", small_cnn)
-    fedleaf.register_step("brighten", brighten)
+    fedleaf.register_stage("brighten", brighten)
     recipe = fedleaf.Recipe(
         members=[{"backbone": "small_cnn", "size": 64, "tail_stages": 2, "learning_rate": 0.003}],
         preprocess=[{"stage": "custom", "name": "brighten"}],

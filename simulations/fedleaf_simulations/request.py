@@ -50,9 +50,9 @@ def require_known_to_ray(recipe: Recipe) -> None:
     for backbone in recipe.backbones:
         if registry.is_registered(backbone):
             raise _not_on_ray(f"the registered backbone {backbone}")
-    for step in recipe.preprocess:
-        if isinstance(step, Custom):
-            raise _not_on_ray(f"the registered step {step.name}")
+    for stage in recipe.preprocess:
+        if isinstance(stage, Custom):
+            raise _not_on_ray(f"the registered stage {stage.name}")
 
 
 def _require_usable_hook(hook: TrainingHook, settings: Settings) -> None:

@@ -37,8 +37,8 @@ def _free_name(stem: str, taken: Container[str]) -> str:
 def _ablations(recipe: Recipe) -> dict[str, dict[str, Any]]:
     """For each part that a recipe has, the change that takes it out."""
     changes: dict[str, dict[str, Any]] = {}
-    for step in recipe.preprocess:
-        changes[step.stage] = {"preprocess": [other for other in recipe.preprocess if other.stage != step.stage]}
+    for stage in recipe.preprocess:
+        changes[stage.stage] = {"preprocess": [other for other in recipe.preprocess if other.stage != stage.stage]}
     if recipe.preprocess:
         changes["preprocess"] = {"preprocess": ()}
     augmentation = recipe.augmentation

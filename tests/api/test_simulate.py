@@ -67,7 +67,7 @@ def test_the_typed_settings_are_the_keys_of_the_config():
 @pytest.mark.slow
 def test_importing_inspecting_and_recipes_load_no_training_library(photos):
     program = (
-        "import sys, fedleaf; fedleaf.Recipe, fedleaf.register_step, fedleaf.__version__;"
+        "import sys, fedleaf; fedleaf.Recipe, fedleaf.register_stage, fedleaf.__version__;"
         "print(fedleaf.inspect(sys.argv[1]).classes['black_spot'], {'torch', 'flwr'} & sys.modules.keys())"
     )
     ended = subprocess.run([sys.executable, "-c", program, photos[0]], capture_output=True, text=True, check=True)
@@ -138,7 +138,7 @@ def test_a_bug_in_a_step_or_a_strategy_reaches_the_caller(simulate):
         def aggregate_train(self, server_round, replies):
             return 1 / 0
 
-    fedleaf.register_step("faulty", lambda pixels: 1 / 0)
+    fedleaf.register_stage("faulty", lambda pixels: 1 / 0)
     recipe = fedleaf.Recipe(members=[TINY], preprocess=[{"stage": "custom", "name": "faulty"}])
     with pytest.raises(ZeroDivisionError):
         simulate("step", recipe=recipe, cache_gb=0)

@@ -43,7 +43,7 @@ StrategyName = Annotated[
     str | None, Option(metavar="NAME", help="A Flower strategy that combines the updates, such as FedAdam.")
 ]
 StrategyOptions = Annotated[
-    list[str] | None, Option("--strategy-option", metavar="KEY=VALUE", help="Such as eta=0.01. Repeat the option.")
+    list[str] | None, Option("--strategy-option", metavar="KEY=VALUE", help="Such as eta=0.003. Repeat the option.")
 ]
 Epsilon = Annotated[float | None, Option(metavar="E", help="A differential-privacy budget for single photos.")]
 

@@ -31,7 +31,7 @@ def check_recipe(recipe: Recipe, settings: LabSettings) -> None:
     """Refuse a server's recipe that would expose a lab or cost too much. A lab's own recipe is not checked."""
     for stage in recipe.preprocess:
         if isinstance(stage, Custom):
-            _refuse(f"its recipe has the custom step {stage.name}, and a server may not choose code for a lab to run")
+            _refuse(f"its recipe has the custom stage {stage.name}, and a server may not choose code for a lab to run")
     training = recipe.training
     head = recipe.head
     if training.batch_size * training.max_steps < _MIN_ROUND_PHOTOS:

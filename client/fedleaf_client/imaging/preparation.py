@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from fedleaf_client.data.decoding.decode import to_input
-from fedleaf_client.imaging import clustering, custom_steps, filters, segmentation
+from fedleaf_client.imaging import clustering, custom_stages, filters, segmentation
 from fedleaf_common.arrays import Floats, Pixels
 from fedleaf_common.config import preprocessing
 from fedleaf_common.config.preprocessing import Clustering, Custom, LeafCrop, Preparation, Segment, Stage
@@ -83,7 +83,7 @@ def _apply(stage: Stage, image: Floats, picture: Image.Image) -> Floats:
             leaf = segmentation.find_leaf(filters.to_pixels(image), stage.method, stage)
             return image if leaf is None or leaf.mean() < _MIN_KEPT else image * leaf[..., None]
         case preprocessing.Custom():
-            return filters.to_floats(custom_steps.apply_step(stage.name, filters.to_pixels(image)))
+            return filters.to_floats(custom_stages.apply_stage(stage.name, filters.to_pixels(image)))
         case _:
             assert_never(stage)
 

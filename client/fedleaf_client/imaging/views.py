@@ -10,7 +10,7 @@ import numpy as np
 
 from fedleaf_client.data.dataset import Photo
 from fedleaf_client.data.decoding.decode import to_input
-from fedleaf_client.imaging import custom_steps
+from fedleaf_client.imaging import custom_stages
 from fedleaf_client.imaging.gloar import Gloar
 from fedleaf_client.imaging.oversampling import Blend
 from fedleaf_client.imaging.preparation import prepare
@@ -33,7 +33,7 @@ class ViewTransform:
         self._seed = seed
         self._crops_first = augmentation.kind == "crop" and not preparation.stages
         self._augment = albumentations.Compose(_transforms(augmentation, preparation.size))
-        self._plain_key = _short_digest(preparation.digest, *custom_steps.cache_tokens(preparation))
+        self._plain_key = _short_digest(preparation.digest, *custom_stages.cache_tokens(preparation))
         self._augmented_key = _short_digest(self._plain_key, augmentation.digest, str(seed))
 
     def key(self, view_number: int) -> str:

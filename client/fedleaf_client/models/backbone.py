@@ -58,9 +58,7 @@ class Backbone:
         """Lend the model, with the starting weights plus `offset`, for the length of a `with` block."""
         if self._borrowed_at is not None:
             raise RuntimeError(f"{self.member.backbone} is already in use. End one `with` block before the next.")
-        flat = self._starting_weights + torch.from_numpy(offset).to(self._starting_weights.device)
-        self._load(flat)
-        self._borrowed_at = flat
+        self._borrowed_at = self._load(offset)
         self._model.is_usable = True
         try:
             yield self._model
@@ -86,11 +84,13 @@ class Backbone:
         self._starting_weights = self._starting_weights.to(device)
 
     @torch.no_grad()
-    def _load(self, flat: Tensor) -> None:
+    def _load(self, offset: Floats) -> Tensor:
+        flat = self._starting_weights + torch.from_numpy(offset).to(self._starting_weights.device)
         weights = list(self._trained.values())
         for weight, part in zip(weights, torch.split(flat, [weight.numel() for weight in weights]), strict=True):
             weight.copy_(part.view(weight.shape))
             weight.grad = None
+        return flat
 
     def _flat(self) -> Tensor:
         return torch.cat([weight.detach().reshape(-1) for weight in self._trained.values()])

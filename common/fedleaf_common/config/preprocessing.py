@@ -98,7 +98,7 @@ class Segment(Clustering):
 
 
 class Custom(Record):
-    """The user's own step, which `fedleaf.register_step` has given this `name`. Only the name is ever stored."""
+    """The user's own stage, which `fedleaf.register_stage` has given this `name`. Only the name is ever stored."""
 
     stage: Literal["custom"] = "custom"
     name: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=100)

@@ -50,7 +50,7 @@ class Plan(Privacy, Experiment):
         """Take a table, or the command line's list of KEY=VALUE."""
         if isinstance(value, list | tuple):
             if not all("=" in str(option) for option in value):
-                raise ValueError("write each option as KEY=VALUE, such as eta=0.01")
+                raise ValueError("write each option as KEY=VALUE, such as eta=0.003")
             value = dict(str(option).split("=", 1) for option in value)
         if isinstance(value, dict):
             return {str(key).strip().casefold().replace("-", "_"): number for key, number in value.items()}

@@ -21,7 +21,7 @@ _RECONNECT_S = 5
 _WATCH_S = 0.5
 _POLL_S = 0.02
 _TRIES = 3
-_STAGES = 3
+_PHASES = 3
 """Fetching, working and replying. Together they may take this many times the timeout."""
 
 
@@ -90,7 +90,7 @@ class LinkGrid(OwnGrid):
         started = watched = time.monotonic()
         timeout = timeout or DEFAULT_TTL
         while pending_requests:
-            self._send([pending for pending in pending_requests.values() if not pending.copy_id], _STAGES * timeout)
+            self._send([pending for pending in pending_requests.values() if not pending.copy_id], _PHASES * timeout)
             time.sleep(_POLL_S)
             yield from self._collect(pending_requests)
             if pending_requests and time.monotonic() - watched > _WATCH_S:
@@ -126,7 +126,7 @@ class LinkGrid(OwnGrid):
             box = self._depot.box(node_id)
             pending.seen = now if node_id in online else max(pending.seen, box.moved_at)
             gone = now - pending.seen > (ABSENCE_S if box.holds(pending.copy_id) else _RECONNECT_S)
-            late = now > min(max(started, box.moved_at) + timeout, started + _STAGES * timeout)
+            late = now > min(max(started, box.moved_at) + timeout, started + _PHASES * timeout)
             if node_id not in admitted or gone or late:
                 hopeless.append(node_id)
         return hopeless

@@ -143,7 +143,8 @@ def confidence(evaluation: Evaluation) -> str:
     gap = f"Its confidence differed from its accuracy by {error:.1f} points (calibration error)."
     if evaluation.sure_accuracy is None:
         return f"It was sure of none of the photos. {gap}"
-    share, accuracy = percent(evaluation.sure_share), percent(evaluation.sure_accuracy)
+    share = percent(evaluation.sure_share)
+    accuracy = percent(evaluation.sure_accuracy)
     return f"It was sure of {share} of the photos, and right on {accuracy} of those. {gap}"
 
 

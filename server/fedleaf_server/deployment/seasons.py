@@ -150,7 +150,7 @@ def _settings(last: Run | None, options: StartOptions) -> tuple[QuorumPolicy, Pl
             "Frozen backbones would leave the labs nothing to share. Give a recipe without frozen = true."
         )
     if any(isinstance(stage, Custom) for stage in recipe.preprocess):
-        raise FedleafError('Labs run no custom step of a server. Give a recipe without stage = "custom".')
+        raise FedleafError('Labs run no custom stage of a server. Give a recipe without stage = "custom".')
     return rules, plan, recipe
 
 

@@ -10,6 +10,7 @@ from statistics import fmean, median
 import numpy as np
 import torch
 
+from fedleaf_client.models.backbone import Backbone
 from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common import updates
 from fedleaf_common.arrays import Floats
@@ -37,7 +38,7 @@ def run(task: Task, folder: Path, started: float) -> None:
     request = SimulationRequest(task.photos, folder / "run", settings, recipe=recipe(), cache=folder / "cache")
     simulation = setup.prepare(request, Progress(quiet=True))
     trainers = simulation.trainers
-    stopwatch = _Stopwatch(trainers)
+    stopwatch = _Stopwatch(trainers, trainers[0].extractor.backbones[task.backbone])
     seconds = []
     worked = []
     offsets_by_round = []
@@ -63,20 +64,27 @@ def run(task: Task, folder: Path, started: float) -> None:
 
 
 class _Stopwatch:
-    """The seconds that some trainers spend in training and validation. It wraps these objects, not their class."""
+    """The seconds that some trainers spend in training and validation, less those that only move weights about.
 
-    def __init__(self, trainers: Sequence[LocalTrainer]) -> None:
+    It wraps the methods of these objects, not of their classes.
+    """
+
+    def __init__(self, trainers: Sequence[LocalTrainer], backbone: Backbone) -> None:
         self.seconds = 0.0
         for trainer in trainers:
-            for name in ("train", "logits"):
-                setattr(trainer, name, partial(self._timed, getattr(trainer, name)))
+            self._watch(trainer, ("train", "logits"), sign=1)
+        self._watch(backbone, ("_load", "change"), sign=-1)
 
-    def _timed(self, work: Callable[..., object], /, *arguments: object, **options: object) -> object:
+    def _watch(self, owner: object, methods: Sequence[str], sign: int) -> None:
+        for name in methods:
+            setattr(owner, name, partial(self._timed, getattr(owner, name), sign))
+
+    def _timed(self, work: Callable[..., object], sign: int, /, *arguments: object, **options: object) -> object:
         started = time.perf_counter()
         try:
             return work(*arguments, **options)
         finally:
-            self.seconds += time.perf_counter() - started
+            self.seconds += sign * (time.perf_counter() - started)
 
 
 def _masked_seconds(request: SimulationRequest, out: Path) -> float:

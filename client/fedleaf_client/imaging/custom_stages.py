@@ -1,4 +1,4 @@
-"""Preprocessing steps from outside the package. A recipe or a model holds only a step's name, never its code."""
+"""Preprocessing stages from outside the package. A recipe or a model holds only a stage's name, never its code."""
 
 import uuid
 from collections.abc import Callable
@@ -11,14 +11,14 @@ from fedleaf_common.config.preprocessing import Custom, Preparation
 from fedleaf_common.config.user_files import validate
 from fedleaf_common.errors import FedleafError
 
-StepFunction = Callable[[Pixels], Pixels]
+StageFunction = Callable[[Pixels], Pixels]
 
 
 @dataclass
 class _Registration:
     """`token` is new each time, since nothing can tell whether a function still does what it did before."""
 
-    function: StepFunction
+    function: StageFunction
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     repeatable: bool = False
 
@@ -26,15 +26,15 @@ class _Registration:
 _registrations: dict[str, _Registration] = {}
 
 
-def register_step(name: str, function: StepFunction) -> None:
+def register_stage(name: str, function: StageFunction) -> None:
     """Let this process use `function` wherever a recipe or a model has `stage = "custom"` with this `name`.
 
     The function takes one photo as a square RGB array of uint8, and returns an array of the same shape and type. The
     same pixels must always give the same result. Registering a name again replaces its function.
     """
-    validate(Custom, {"name": name}, "register_step")
+    validate(Custom, {"name": name}, "register_stage")
     if not callable(function):
-        raise FedleafError(f"The step {name} must be a function, not {type(function).__name__}. Give one.")
+        raise FedleafError(f"The stage {name} must be a function, not {type(function).__name__}. Give one.")
     _registrations[name] = _Registration(function)
 
 
@@ -43,13 +43,13 @@ def cache_tokens(preparation: Preparation) -> list[str]:
     return [_registration(stage.name).token for stage in preparation.stages if isinstance(stage, Custom)]
 
 
-def apply_step(name: str, pixels: Pixels) -> Pixels:
-    """The result of a registered step. Its first use runs it twice, to refuse a random one."""
+def apply_stage(name: str, pixels: Pixels) -> Pixels:
+    """The result of a registered stage. Its first use runs it twice, to refuse a random one."""
     registration = _registration(name)
     result = _checked(name, registration.function, pixels)
     if not registration.repeatable and not np.array_equal(result, _checked(name, registration.function, pixels)):
         raise FedleafError(
-            f"The step {name} gave two results for one photo, so diagnosis could not repeat what training saw. "
+            f"The stage {name} gave two results for one photo, so diagnosis could not repeat what training saw. "
             "Take the randomness out of it, and use the recipe's [augmentation] for random changes."
         )
     registration.repeatable = True
@@ -59,13 +59,13 @@ def apply_step(name: str, pixels: Pixels) -> Pixels:
 def _registration(name: str) -> _Registration:
     if name not in _registrations:
         raise FedleafError(
-            f"The custom preprocessing step {name} is not registered. Work from Python, and first call "
-            f'fedleaf.register_step("{name}", function) with the function that the recipe or model was made for.'
+            f"The custom preprocessing stage {name} is not registered. Work from Python, and first call "
+            f'fedleaf.register_stage("{name}", function) with the function that the recipe or model was made for.'
         )
     return _registrations[name]
 
 
-def _checked(name: str, function: StepFunction, pixels: Pixels) -> Pixels:
+def _checked(name: str, function: StageFunction, pixels: Pixels) -> Pixels:
     result: object = function(pixels.copy())
     if not isinstance(result, np.ndarray):
         returned = type(result).__name__
@@ -74,6 +74,6 @@ def _checked(name: str, function: StepFunction, pixels: Pixels) -> Pixels:
     else:
         return result.copy()
     raise FedleafError(
-        f"The step {name} returned {returned}. Make it return what it is given: "
+        f"The stage {name} returned {returned}. Make it return what it is given: "
         f"an RGB array of uint8, here of shape {pixels.shape}."
     )
