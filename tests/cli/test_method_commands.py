@@ -1,6 +1,7 @@
 import csv
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from fedleaf_common.config.recipe import load_recipe
@@ -13,6 +14,7 @@ def test_a_printed_recipe_can_be_saved_and_used(tmp_path):
     assert load_recipe(str(tmp_path / "mine.toml")) == load_recipe("jasmine")
 
 
+@pytest.mark.slow
 def test_a_preview_has_a_column_for_each_stage_and_overwrites_only_a_preview(tmp_path):
     lab, out = make_lab(tmp_path / "lab", CLASSES[:2], train=2, test=1), tmp_path / "preview.png"
     Image.new("RGB", (9, 9)).save(out)

@@ -1,6 +1,6 @@
 import pytest
 
-from fedleaf_common.config.recipe import load_recipe
+from fedleaf_common.config.recipe import built_in, load_recipe
 from fedleaf_common.config.settings import load_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.storage import files
@@ -76,8 +76,8 @@ def test_a_cache_larger_than_any_disk_can_be_counted_in_bytes(toml):
     assert int(load_settings(toml("cache_gb = 1e308")).cache_gb * 1e9) == 10**18
 
 
-def test_the_default_recipe_has_three_members():
-    assert len(load_recipe("default").members) == 3
+def test_a_built_in_recipe_is_found_by_name_in_any_case():
+    assert load_recipe("DEFAULT") == load_recipe(str(built_in()["default"]))
 
 
 @pytest.mark.parametrize(

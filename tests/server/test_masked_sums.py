@@ -39,6 +39,7 @@ def dropouts(draw):
     return count, draw(st.dictionaries(st.sampled_from(list(unlike_labs(count))), lost, max_size=spare))
 
 
+@pytest.mark.slow
 @given(dropouts())
 def test_a_masked_round_equals_the_plain_one_whoever_drops_out_at_whichever_step(case):
     count, drops = case
