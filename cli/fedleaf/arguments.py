@@ -16,7 +16,7 @@ def path(value: object, name: str) -> Path:
     """The path that the argument `name` gives."""
     if not isinstance(value, str | os.PathLike) or value == "":
         raise FedleafError(f"{name} is {value!r}. Give a path, as a str or a Path.")
-    return Path(value)
+    return Path(value).expanduser()
 
 
 def photo_folders(photos: object) -> list[Path]:
@@ -47,4 +47,6 @@ def settings(config: object, given: Mapping[str, object]) -> Settings:
             hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(valid)}."
             raise FedleafError(f"There is no setting {key}. {hint}")
     options = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in given.items()}
+    if options.get("weights") is not None:
+        options["weights"] = path(options["weights"], "weights")
     return load_settings(None if config is None else path(config, "config"), **options)

@@ -15,7 +15,7 @@ def load(model: AnyPath) -> "Model":
     """Open a lab's model.onnx. Needs neither PyTorch nor a network."""
     from fedleaf_client.diagnosis.model import Model
 
-    return Model(model)
+    return Model(Path(model).expanduser())
 
 
 def evaluate(model: "Model", photos: AnyPath) -> "Assessment":
@@ -23,7 +23,7 @@ def evaluate(model: "Model", photos: AnyPath) -> "Assessment":
     from fedleaf_client.diagnosis.assessment import assess
     from fedleaf_common.progress import LOGGER, Progress
 
-    return assess(model, Path(photos), Progress(LOGGER))
+    return assess(model, Path(photos).expanduser(), Progress(LOGGER))
 
 
 def inspect(photos: AnyPath, *, crop: str | None = None, classes: AnyPath | None = None) -> "Findings":
@@ -35,5 +35,5 @@ def inspect(photos: AnyPath, *, crop: str | None = None, classes: AnyPath | None
     from fedleaf_common.classes.class_list import read_class_list
     from fedleaf_common.progress import LOGGER, Progress
 
-    agreed = read_class_list(Path(classes)).classes if classes else ()
-    return findings.inspect(Path(photos), crop, agreed, Progress(LOGGER)).findings
+    agreed = read_class_list(Path(classes).expanduser()).classes if classes else ()
+    return findings.inspect(Path(photos).expanduser(), crop, agreed, Progress(LOGGER)).findings

@@ -62,7 +62,8 @@ def simulate(
     if isinstance(strategy, str):
         named["strategy"] = strategy
         strategy = None
-    checked = arguments.settings(config, {**settings, **named})
+    over_config = {} if strategy is None else {"strategy": "default", "strategy_options": {}}
+    checked = arguments.settings(config, {**over_config, **settings, **named})
 
     # These load Flower and PyTorch, which a mistake in the settings need not wait for.
     from flwr.serverapp.strategy import Strategy

@@ -11,7 +11,7 @@ from flwr.clientapp.typing import Mod
 from fedleaf_client.data.dataset import PhotoChangedError
 from fedleaf_client.lab import Lab
 from fedleaf_client.privacy.masking import Masker
-from fedleaf_common.errors import FedleafError
+from fedleaf_common.errors import FedleafError, is_for_caller
 from fedleaf_common.protocol import messages, wire
 from fedleaf_common.protocol.messages import Failure, LabError, Question, Reply, Request
 
@@ -108,6 +108,8 @@ def _masker(lab: Lab) -> Masker:
 
 def _foreseen(error: Exception) -> Failure | None:
     """The code of a failure that is no bug."""
+    if is_for_caller(error):
+        return None
     if isinstance(error, LabError):
         return error.failure
     return next((failure for kind, failure in _FAILURES.items() if isinstance(error, kind)), None)

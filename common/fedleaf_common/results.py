@@ -267,6 +267,7 @@ class Results(Stored):
     rounds: list[RoundSummary]
     fusion: Tuning
     masked: bool = False
+    hook: str | None = None
     succession: ModelPromotion | None = None
 
     def rounds_missed(self, lab: str) -> int:

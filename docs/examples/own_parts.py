@@ -14,6 +14,8 @@ import fedleaf
 class FadingMomentum(FedAvgM):
     """Flower's FedAvgM, with a momentum that shrinks by a tenth in each round."""
 
+    needs_each_update = False  # It uses only the labs' mean, so it works under masks too.
+
     def aggregate_train(self, server_round, replies):
         self.server_momentum *= 0.9  # Attributes are stored with each round, so the run resumes exactly.
         return super().aggregate_train(server_round, replies)

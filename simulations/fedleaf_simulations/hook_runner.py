@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedleaf_client.training.hooks import HookError, LocalRound, TrainingHook
-from fedleaf_common.errors import FedleafError
+from fedleaf_client.training.hooks import LocalRound, TrainingHook
+from fedleaf_common.describing import described
+from fedleaf_common.errors import FedleafError, mark_for_caller
 from fedleaf_common.storage import files
 from fedleaf_server.checkpoint import History, read_history
 from fedleaf_simulations.run_folder import RunFolder
@@ -26,10 +27,8 @@ class _Tensors(files.Stored):
 
 
 def describe(hook: TrainingHook) -> str:
-    """A hook's class and settings, by which a resumed run knows it: its public attributes that hold plain values."""
-    settings = (
-        f"{name}={value!r}" for name, value in sorted(vars(hook).items()) if name[0] != "_" and _is_plain(value)
-    )
+    """A hook's class and settings, by which a resumed run knows it. Its settings are its public attributes."""
+    settings = (f"{name}={described(value)}" for name, value in sorted(vars(hook).items()) if name[0] != "_")
     return f"{type(hook).__qualname__}({', '.join(settings)})"
 
 
@@ -99,7 +98,8 @@ class HookRunner(TrainingHook):
             self._folder.require_files(path)
             _, arrays = files.load_with_arrays(_Tensors, path)
         except FedleafError as error:
-            raise HookError from error  # It stops the run, as the other labs' means rest on this file too.
+            mark_for_caller(error, "The other labs' means rest on this file too, so the run stops.")
+            raise
         return {key.removeprefix(prefix): torch.tensor(arrays[key]) for key in arrays if key.startswith(prefix)}
 
     def _forget_old_rounds(self, history: History, local: LocalRound) -> None:
@@ -132,11 +132,5 @@ def _call(method: Callable[[LocalRound], None], local: LocalRound) -> None:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        error.add_note(f"In the training hook, at lab {local.lab}, in round {local.number} of {local.backbone}.")
-        raise HookError from error
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, int | float | str)
+        mark_for_caller(error, f"In the hook, at lab {local.lab}, in round {local.number} of {local.backbone}.")
+        raise

@@ -11,7 +11,7 @@ from fedleaf_client import build
 from fedleaf_client.diagnosis.model_file import open_model
 from fedleaf_client.finalisation import MODEL_FILE, OUTCOME_FILE
 from fedleaf_client.lab import Lab
-from fedleaf_client.training.hooks import HookError, TrainingHook
+from fedleaf_client.training.hooks import TrainingHook
 from fedleaf_common import identity
 from fedleaf_common.arrays import Floats
 from fedleaf_common.config.recipe import Recipe
@@ -166,13 +166,7 @@ def _in_process(simulation: Simulation, labs: Sequence[Lab], server: Callable[[S
     nodes = range(_FIRST_NODE_ID, _FIRST_NODE_ID + len(labs))
     client = simulated_labs.app_for(lambda: simulation, lambda index: labs[index], raise_bugs=True)
     grid = InProcessGrid(client, nodes)
-    try:
-        server(nodes)(grid, grid.server_context)
-    except HookError as carrier:
-        error = carrier.__cause__ or carrier
-    else:
-        return
-    raise error  # Outside the handler, so that its traceback shows no carrier.
+    server(nodes)(grid, grid.server_context)
 
 
 def _collect(simulation: Simulation, folder: RunFolder) -> Results:
@@ -198,4 +192,5 @@ def _collect(simulation: Simulation, folder: RunFolder) -> Results:
         rounds=history.rounds,
         fusion=history.tuning,
         masked=manifest.masked,
+        hook=manifest.hook,
     )

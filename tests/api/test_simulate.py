@@ -133,15 +133,18 @@ def test_a_bug_in_a_hook_reaches_the_caller_with_its_traceback(simulate, bug):
 
 
 @pytest.mark.slow
-def test_a_bug_in_a_step_or_a_strategy_reaches_the_caller(simulate):
+def test_a_bug_in_a_stage_or_a_strategy_reaches_the_caller(simulate):
     class Faulty(FedAvg):
         def aggregate_train(self, server_round, replies):
             return 1 / 0
 
-    fedleaf.register_stage("faulty", lambda pixels: 1 / 0)
+    def unreadable(pixels):
+        raise FileNotFoundError
+
+    fedleaf.register_stage("faulty", unreadable)
     recipe = fedleaf.Recipe(members=[TINY], preprocess=[{"stage": "custom", "name": "faulty"}])
-    with pytest.raises(ZeroDivisionError):
-        simulate("step", recipe=recipe, cache_gb=0)
+    with pytest.raises(FileNotFoundError, match="In the preprocessing stage faulty"):
+        simulate("stage", recipe=recipe, cache_gb=0)
     with pytest.raises(ZeroDivisionError):
         simulate("strategy", strategy=Faulty())
 
@@ -265,3 +268,20 @@ def test_the_first_example_runs(photos, tmp_path, capsys):
     assert shown.endswith(f": {diagnosis.label}, {max(diagnosis.probabilities.values()):.1%}\n")
     with pytest.raises(FedleafError, match="Name one of them: north, south"):
         fedleaf.load_module(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_results_name_the_hook_and_a_hook_with_other_settings_is_another_run(simulate):
+    class Scheduled(fedleaf.TrainingHook):
+        def __init__(self, rates):
+            self.rates = rates
+
+    assert simulate(hook=Scheduled([0.1]), rounds=1).hook.endswith("Scheduled(rates=[0.1])")
+    with pytest.raises(FedleafError, match="hook"):
+        simulate(hook=Scheduled([9.0]), rounds=1)
+
+
+def test_a_path_may_begin_at_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(FedleafError, match=f"{tmp_path}/run holds no results"):
+        fedleaf.load_results("~/run")

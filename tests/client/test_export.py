@@ -10,7 +10,7 @@ from fedleaf_client.diagnosis.metadata import Metadata, ModelClass
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble.members import Ensemble
 from fedleaf_client.export import exporter as export
-from fedleaf_client.export.graph import Members, graph_of
+from fedleaf_client.export.graph import MemberHeads, graph_of
 from fedleaf_client.export.heat_cells import with_cells
 from fedleaf_client.export.ood_detector import OodDetector
 from fedleaf_client.export.outputs import OutputModule
@@ -86,7 +86,10 @@ def test_a_model_that_disagrees_with_pytorch_is_not_kept(exporting, tmp_path, mo
 def test_the_hottest_cell_is_where_the_evidence_is(side):
     maps = torch.zeros(2, 2, side, side)
     maps[0, 0, 0, -1] = maps[1, 1, side // 2, 0] = side**2
-    pool, answer = Pool(), OutputModule(Members([torch.nn.Softmax(-1)], soft_vote(1)), 1, None, np.ones(2, np.float32))
+    pool, answer = (
+        Pool(),
+        OutputModule(MemberHeads([torch.nn.Softmax(-1)], soft_vote(1)), 1, None, np.ones(2, np.float32)),
+    )
     with with_cells(pool):
         probabilities, strangeness, heat = answer([pool(maps).view(2, -1, 2)])
     assert [divmod(int(own.argmax()), 7) for own in heat] == [(0, 6), (3, 0)]

@@ -1,5 +1,6 @@
 """Flower's strategies in the server's rounds: their arithmetic, their state, and what is refused."""
 
+import collections
 import logging
 
 import numpy as np
@@ -192,3 +193,40 @@ def test_a_strategy_that_gives_no_weights_skips_the_round(tmp_path):
 def test_a_description_tells_settings_apart():
     assert strategies.describe(flower.FedTrimmedAvg(beta=0.1)) == "FedTrimmedAvg(beta=0.1)"
     assert strategies.describe(flower.FedAdam(eta=0.01)) != strategies.describe(flower.FedAdam(eta=0.02))
+
+
+def test_a_subclass_with_momentum_works_when_no_lab_trains_the_tail(tmp_path):
+    class Own(flower.FedAvgM):
+        def aggregate_train(self, server_round, replies):
+            return super().aggregate_train(server_round, replies)
+
+    own, stock = (
+        Scripted(tmp_path / kind.__name__, labs_named("ab", parts=("projection",))).coordinate(
+            2, flower=kind(server_momentum=0.5)
+        )
+        for kind in (Own, flower.FedAvgM)
+    )
+    assert offset(own).any()
+    assert offset(own) == pytest.approx(offset(stock), rel=2e-3)
+
+
+def test_an_attribute_that_could_not_be_stored_has_its_first_value_after_a_resume(tmp_path):
+    class Lazy(flower.FedAvg):
+        def __init__(self):
+            super().__init__()
+            self.calls = None
+
+        def aggregate_train(self, server_round, replies):
+            self.calls = self.calls or collections.Counter()
+            self.calls["rounds"] += 1
+            return super().aggregate_train(server_round, replies)
+
+    Scripted(tmp_path, labs_named("ab")).coordinate(1, flower=Lazy())
+    resumed = Lazy()
+    Scripted(tmp_path, labs_named("ab")).coordinate(3, flower=resumed)
+    assert resumed.calls == {"rounds": 2}
+
+
+def test_krum_is_refused_where_it_could_only_take_the_first_lab(tmp_path):
+    with pytest.raises(FedleafError, match="needs 3 labs"):
+        Scripted(tmp_path, labs_named("ab")).coordinate(strategy="krum")

@@ -83,7 +83,7 @@ class Junction(nn.Module):
         return [torch.cat(outputs, 2), *branches[1::2]]
 
 
-class Member(nn.Module):
+class MemberHead(nn.Module):
     """A head on its span of the body's output. `spread` puts its classes in the model's columns."""
 
     spread: Tensor
@@ -99,7 +99,7 @@ class Member(nn.Module):
         return probabilities
 
 
-class Members(nn.Module):
+class MemberHeads(nn.Module):
     """Each member's probabilities, shaped (members, rows, classes), for `fusion` to join."""
 
     def __init__(self, members: Sequence[nn.Module], fusion: Fusion) -> None:
@@ -116,7 +116,7 @@ class OwnRecipe(nn.Module):
 
     borrowed: Tensor
 
-    def __init__(self, own: Members, common: Sequence[nn.Module], borrowed: Tensor) -> None:
+    def __init__(self, own: MemberHeads, common: Sequence[nn.Module], borrowed: Tensor) -> None:
         super().__init__()
         self.own = own
         self.common = nn.ModuleList(common)
@@ -137,7 +137,7 @@ class Graph(NamedTuple):
 
     taps: list[Tap]
     unplaced: str | None
-    members: Members
+    members: MemberHeads
     transforms: dict[str, ViewTransform]
 
 
@@ -161,14 +161,14 @@ class _Builder:
         self._ensemble = ensemble
         self._trainer = ensemble.trainer
         self._columns = ensemble.predictable
-        self._anchored_members: dict[tuple[str, bool], Member] = {}
+        self._anchored_members: dict[tuple[str, bool], MemberHead] = {}
 
-    def fused(self, names: Sequence[str], fusion: Fusion, *, own: bool) -> Members:
+    def fused(self, names: Sequence[str], fusion: Fusion, *, own: bool) -> MemberHeads:
         """The members with a weight in a fusion. `own` says that they are those of the lab's own recipe."""
         used = [i for i, weight in enumerate(fusion.weights) if weight or not any(fusion.weights)]
         lists = {field: values for field, values in fusion if isinstance(values, tuple) and values}
         kept = fusion.model_copy(update={field: tuple(values[i] for i in used) for field, values in lists.items()})
-        return Members([self._member(names[i], own=own) for i in used], kept)
+        return MemberHeads([self._member(names[i], own=own) for i in used], kept)
 
     def _member(self, name: str, *, own: bool) -> nn.Module:
         if name == OWN and self._ensemble.own_fusion:
@@ -186,16 +186,16 @@ class _Builder:
         common = [self._member(name, own=False) for name in spec.common_backbones if borrowed.any()]
         return OwnRecipe(own, common, torch.from_numpy(borrowed[self._columns]))
 
-    def _fitted(self, name: str) -> Member:
+    def _fitted(self, name: str) -> MemberHead:
         fitted = self._ensemble.classifiers[name]
         span = self._tap(fitted.member.backbones, self._trainer.own_pipeline, projected=False, tail=fitted.tail)
-        return Member(span, fitted.head, torch.tensor(np.equal.outer(self._trainer.own, self._columns)).float())
+        return MemberHead(span, fitted.head, torch.tensor(np.equal.outer(self._trainer.own, self._columns)).float())
 
-    def _anchored(self, name: str) -> Member:
+    def _anchored(self, name: str) -> MemberHead:
         rows = nn.Linear(ANCHOR_WIDTH, len(self._columns), bias=False)
         rows.weight.data = torch.from_numpy(self._ensemble.state.heads.get(name, self._trainer.anchors)[self._columns])
         span = self._tap([name], self._trainer.pipeline_of(name), projected=True)
-        return Member(span, rows, torch.eye(len(self._columns)))
+        return MemberHead(span, rows, torch.eye(len(self._columns)))
 
     def _tap(
         self, names: Sequence[str], pipeline: DataPipeline, *, projected: bool, tail: nn.Module | None = None

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fedleaf_client.export.graph import Member, Members, OwnRecipe
+from fedleaf_client.export.graph import MemberHead, MemberHeads, OwnRecipe
 from fedleaf_client.training.fitted_head import new_head
 from fedleaf_common.config.recipe import Head
 from fedleaf_common.fusion.rules import Fusion
@@ -11,7 +11,7 @@ from fedleaf_common.storage.files import Record
 
 
 class Single(Record):
-    """A `Member`. `layers` are the hidden ones of a fitted head, and None for name anchors."""
+    """A `MemberHead`. `layers` are the hidden ones of a fitted head, and None for name anchors."""
 
     span: tuple[int, int]
     layers: tuple[int, ...] | None
@@ -20,7 +20,7 @@ class Single(Record):
 
 
 class Fused(Record):
-    """A `Members`."""
+    """A `MemberHeads`."""
 
     fusion: Fusion
     members: tuple["Single | Own", ...]
@@ -37,16 +37,16 @@ class Own(Record):
 Fused.model_rebuild()
 
 
-def describe(members: Members) -> Fused:
+def describe(members: MemberHeads) -> Fused:
     """The layout of a graph's members."""
     parts = (_describe_own(m) if isinstance(m, OwnRecipe) else _describe_single(m) for m in members.members)
     return Fused(fusion=members.fusion, members=tuple(parts))
 
 
-def build(layout: Fused, head: Head) -> Members:
-    """Members of that layout, whose weights are yet to be loaded. `head` is the recipe's."""
+def build(layout: Fused, head: Head) -> MemberHeads:
+    """The heads of that layout, whose weights are yet to be loaded. `head` is the recipe's."""
     parts = [_build_own(part, head) if isinstance(part, Own) else _build_single(part, head) for part in layout.members]
-    return Members(parts, layout.fusion)
+    return MemberHeads(parts, layout.fusion)
 
 
 def _describe_own(member: OwnRecipe) -> Own:
@@ -55,7 +55,7 @@ def _describe_own(member: OwnRecipe) -> Own:
 
 
 def _describe_single(member: nn.Module) -> Single:
-    assert isinstance(member, Member)
+    assert isinstance(member, MemberHead)
     widths = [layer.out_features for layer in member.head.modules() if isinstance(layer, nn.Linear)]
     return Single(
         span=(member.span.start, member.span.stop),
@@ -70,11 +70,11 @@ def _build_own(layout: Own, head: Head) -> OwnRecipe:
     return OwnRecipe(build(layout.own, head), common, torch.zeros(layout.columns))
 
 
-def _build_single(layout: Single, head: Head) -> Member:
+def _build_single(layout: Single, head: Head) -> MemberHead:
     start, stop = layout.span
     module: nn.Module
     if layout.layers is None:
         module = nn.Linear(stop - start, layout.classes, bias=False)
     else:
         module = new_head(stop - start, layout.layers, layout.classes, head)
-    return Member(slice(start, stop), module, torch.zeros(layout.classes, layout.columns))
+    return MemberHead(slice(start, stop), module, torch.zeros(layout.classes, layout.columns))

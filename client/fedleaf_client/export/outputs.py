@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from fedleaf_client.diagnosis.metadata import HEAT_SIDE
 from fedleaf_client.export import heat_cells, ood_statistics
-from fedleaf_client.export.graph import Members
+from fedleaf_client.export.graph import MemberHeads
 from fedleaf_client.export.ood_statistics import LowRankGaussian, OodStatistics
 from fedleaf_common.arrays import Floats
 from fedleaf_common.fusion import calibration
@@ -19,7 +19,7 @@ class OutputModule(nn.Module):
     `limits` holds, for each class, the distance at which a photo with that answer has a strangeness of 1.
     """
 
-    def __init__(self, members: Members, temperature: float, known: OodStatistics | None, limits: Floats) -> None:
+    def __init__(self, members: MemberHeads, temperature: float, known: OodStatistics | None, limits: Floats) -> None:
         super().__init__()
         self.members = members
         self.temperature = temperature

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fedleaf_client.data.decoding.decode import decode
 from fedleaf_client.export import head_layout
-from fedleaf_client.export.graph import Graph, Members
+from fedleaf_client.export.graph import Graph, MemberHeads
 from fedleaf_client.imaging.preparation import prepare
 from fedleaf_client.models import partial_layers
 from fedleaf_client.models.backbone import Backbone
@@ -63,7 +63,7 @@ class TorchModel(nn.Module):
     which each is prepared: most models have one. `read` makes them from photo files.
     """
 
-    def __init__(self, stored: _StoredModel, backbones: Sequence[MemberModel], members: Members) -> None:
+    def __init__(self, stored: _StoredModel, backbones: Sequence[MemberModel], members: MemberHeads) -> None:
         super().__init__()
         self.classes = list(stored.classes)
         self.inputs = stored.inputs

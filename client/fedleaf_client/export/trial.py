@@ -12,7 +12,7 @@ from torch import nn
 from fedleaf_client.data.scanning import cache_folder
 from fedleaf_client.diagnosis.metadata import INPUT, OUTPUTS
 from fedleaf_client.export.exporter import TOLERANCE, Exporter
-from fedleaf_client.export.graph import Graph, Member, Members, Tap
+from fedleaf_client.export.graph import Graph, MemberHead, MemberHeads, Tap
 from fedleaf_client.export.outputs import OutputModule
 from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.classes.names import ANCHOR_WIDTH
@@ -61,9 +61,9 @@ def _trial_gap(trainer: LocalTrainer) -> float:
         projection = offsets[name][backbone.pin.parts["projection"]]
         projection += rng.normal(0, 1e-3, len(projection))
         head = nn.Linear(ANCHOR_WIDTH, _CLASSES)
-        members.append(Member(slice(place * ANCHOR_WIDTH, (place + 1) * ANCHOR_WIDTH), head, torch.eye(_CLASSES)))
+        members.append(MemberHead(slice(place * ANCHOR_WIDTH, (place + 1) * ANCHOR_WIDTH), head, torch.eye(_CLASSES)))
     taps = [Tap(name, backbone, INPUT, True) for name, backbone in extractor.backbones.items()]
-    graph = Graph(taps, None, Members(members, soft_vote(len(members))), {})
+    graph = Graph(taps, None, MemberHeads(members, soft_vote(len(members))), {})
     answer = OutputModule(graph.members, 1.0, None, np.ones(_CLASSES, np.float32))
     size = trainer.own_pipeline.transform.preparation.size
     pixels = rng.integers(256, size=(2, size, size, 3), dtype=np.uint8)

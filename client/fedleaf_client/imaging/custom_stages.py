@@ -9,7 +9,7 @@ import numpy as np
 from fedleaf_common.arrays import Pixels
 from fedleaf_common.config.preprocessing import Custom, Preparation
 from fedleaf_common.config.user_files import validate
-from fedleaf_common.errors import FedleafError
+from fedleaf_common.errors import FedleafError, mark_for_caller
 
 StageFunction = Callable[[Pixels], Pixels]
 
@@ -66,14 +66,20 @@ def _registration(name: str) -> _Registration:
 
 
 def _checked(name: str, function: StageFunction, pixels: Pixels) -> Pixels:
-    result: object = function(pixels.copy())
+    try:
+        result: object = function(pixels.copy())
+    except Exception as error:
+        mark_for_caller(error, f"In the preprocessing stage {name}.")
+        raise
     if not isinstance(result, np.ndarray):
         returned = type(result).__name__
     elif result.dtype != np.uint8 or result.shape != pixels.shape:
         returned = f"{result.dtype} of shape {result.shape}"
     else:
         return result.copy()
-    raise FedleafError(
+    wrong = FedleafError(
         f"The stage {name} returned {returned}. Make it return what it is given: "
         f"an RGB array of uint8, here of shape {pixels.shape}."
     )
+    mark_for_caller(wrong, f"In the preprocessing stage {name}.")
+    raise wrong

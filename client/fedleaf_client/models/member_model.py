@@ -14,7 +14,7 @@ Dropout = Callable[[Tensor], Tensor]
 
 
 class MemberModel(nn.Module):
-    """A backbone from pixels to logits. Training caches the trunk's output, and so enters at `from_trunk`.
+    """One member, from pixels to logits. Training caches the trunk's output, and so enters at `from_trunk`.
 
     The head is an argument, since a lab keeps it while the rest is shared. The names `tail` and `projection` begin
     the keys of `BackboneSpec.shapes`, which are stored.

@@ -50,10 +50,6 @@ class TrainingHook:
         """Called after the last step, before the change is measured."""
 
 
-class HookError(Exception):
-    """Carries what a user's hook raised, its `__cause__`, past the code that turns a lab's failures into codes."""
-
-
 class FedProx(TrainingHook):
     """FedProx (Li et al., 2020): the loss gains mu/2 times the squared distance from the round's start."""
 

@@ -185,6 +185,8 @@ def overall(results: Results) -> str:
         text += f" Here “federated” stands for a baseline: {method}."
     if strategy_of(results.rounds):
         text += f" {strategy(results.rounds)}"
+    if results.hook:
+        text += f" The labs trained with the hook {results.hook}."
     if all(lab.shares_classes_with == [] for lab in results.labs.values()):
         text += " No two labs have a class in common, so expect little from federation."
     if results.continued and alone:

@@ -106,7 +106,7 @@ def usable(strategy: Strategy | None, plan: Plan, *, masked: bool) -> Strategy |
             raise FedleafError(f"fedleaf cannot use {type(part).__name__}: {reason}.")
     if masked and needs_each_update(strategy):
         raise FedleafError(_not_under_masks(strategy))
-    if plan.max_server_step not in (1, Plan().max_server_step):
+    if plan.method != "median" and plan.max_server_step not in (1, Plan().max_server_step):
         raise FedleafError(f"max_server_step belongs to the default strategy, and {name} replaces it. Leave it out.")
     return strategy
 

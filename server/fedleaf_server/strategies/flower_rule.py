@@ -11,7 +11,7 @@ from typing import cast
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg, Strategy
+from flwr.serverapp.strategy import Bulyan, FedAvg, MultiKrum, Strategy
 
 from fedleaf_common.arrays import Floats
 from fedleaf_common.errors import FedleafError
@@ -51,6 +51,11 @@ class FlowerRule:
         self._unstorable: set[str] = set()
         if ignored := _never_called(strategy):
             progress.warn(f"fedleaf runs and scores the rounds itself, so it never calls {', '.join(ignored)}.")
+        if isinstance(strategy, MultiKrum | Bulyan):
+            progress.warn(
+                f"{self._name} drops some labs' updates in every round. A class that only such a lab has may stay "
+                "untrained, though the reports count it as trained. Use it with labs that have the same classes."
+            )
 
     def begin_round(self, round_number: int, current: Backbones, asked: Sequence[str]) -> None:
         nodes = {lab: node for node, lab in enumerate(sorted(self._history.labs), 1)}
@@ -59,7 +64,7 @@ class FlowerRule:
         remembered = StrategyState.unpacked(current.strategy_state) if current.strategy_state else self._given
         offsets = self._parts_of(current)
         with self._calling():
-            remembered.put_into(self._strategy)
+            remembered.put_into(self._strategy, keep=self._given.texts)
             grid = cast(Grid, _Nodes(list(nodes.values())))
             instructions = list(
                 self._strategy.configure_train(round_number, self._record(offsets), ConfigRecord(), grid)
@@ -126,10 +131,10 @@ class FlowerRule:
         return Message(content, reply_to=self._instructions[labs[0]])
 
     def _parts_of(self, current: Backbones) -> Offsets:
+        """The offsets that the strategy sees. Labs' own replies lack the parts that no lab trains."""
         pins = self._history.pins
-        return {
-            key: current.offsets[key.backbone][pins[key.backbone].parts[key.part]] for key in self._history.update_keys
-        }
+        keys = [key for key in self._history.update_keys if self._history.holders(key) or not self.needs_each_update]
+        return {key: current.offsets[key.backbone][pins[key.backbone].parts[key.part]] for key in keys}
 
     def _record(self, offsets: Offsets) -> ArrayRecord:
         record = ArrayRecord()
@@ -167,6 +172,11 @@ class FlowerRule:
                         f"{type(part).__name__} has {option}={getattr(part, option)}, and this run can give it "
                         f"only {labs}. Lower {option}, or add labs."
                     )
+            if isinstance(part, MultiKrum) and asked < (needed := 2 * part.num_malicious_nodes + 3):
+                raise FedleafError(
+                    f"{type(part).__name__} needs {needed} labs to tell which of them agree, and this round has "
+                    f"{asked}. Add labs, or choose another strategy."
+                )
 
     def _require_the_same_arrays_from_all(self) -> None:
         """A strategy that remembers things cannot be asked about a few arrays at a time."""

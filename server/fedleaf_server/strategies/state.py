@@ -6,7 +6,7 @@ Nothing is pickled: a checkpoint can hold numbers, text, arrays and containers o
 import hashlib
 import json
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, Self
@@ -15,6 +15,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import FedAvg, Strategy
 from numpy.typing import NDArray
+
+from fedleaf_common.describing import described
 
 _LAST_RUN = "_fedleaf_last_run"
 _TEXTS = "attributes"
@@ -48,14 +50,18 @@ class StrategyState:
             state.arrays.update(arrays)
         return state
 
-    def put_into(self, strategy: Strategy) -> None:
-        """Give the strategy these values. An attribute that has its value already keeps its identity too."""
+    def put_into(self, strategy: Strategy, keep: Collection[str]) -> None:
+        """Give the strategy these values, and delete its other storable attributes, except those to `keep`.
+
+        An attribute that has its value already keeps its identity too.
+        """
         present = StrategyState.of(strategy).texts
         owners = with_inner_strategies(strategy)
         for path in present.keys() | self.texts.keys():
             prefix, dot, name = path.rpartition(".")
             if path not in self.texts:
-                delattr(owners[prefix + dot], name)
+                if path not in keep:
+                    delattr(owners[prefix + dot], name)
             elif present.get(path) != self.texts[path]:
                 setattr(owners[prefix + dot], name, _decode(json.loads(self.texts[path]), self.arrays))
 
@@ -92,8 +98,9 @@ def describe(strategy: Strategy) -> str:
     It leaves out what is None, and the options that all of Flower's strategies share, which decide no result.
     """
     given = as_given(strategy)
+    known = given.texts.keys() | StrategyState.of(strategy).texts.keys()
     shown = {path: _shown(text) for path, text in given.texts.items() if text != "null"}
-    shown |= {path: value.__name__ for path, value in _attributes(strategy) if _is_function(value)}
+    shown |= {path: described(value) for path, value in _attributes(strategy) if path not in known}
     shown |= {path[:-1]: type(inner).__name__ for path, inner in with_inner_strategies(strategy).items() if path}
     shared = {*vars(FedAvg()), "server_opt", "eta_l"}
     settings = [f"{path}={shown[path]}" for path in sorted(shown) if path.rpartition(".")[2] not in shared]
