@@ -8,6 +8,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
 from fedleaf_client.data import signatures
+from fedleaf_client.data.digests import representative_order
 from fedleaf_common.arrays import Pixels
 
 _NEIGHBOURS = 4
@@ -77,4 +78,4 @@ def _by_representative(subsets: Iterable[set[str]]) -> dict[str, str]:
 
 def _representative(digests: set[str]) -> str:
     """Chosen by digits that the split does not read, so that a large group is no likelier to land on any side."""
-    return min(digests, key=lambda digest: digest[16:])
+    return min(digests, key=representative_order)

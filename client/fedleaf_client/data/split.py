@@ -11,6 +11,7 @@ from pathlib import Path
 from types import MappingProxyType
 
 from fedleaf_client.data.dataset import Dataset, Photo
+from fedleaf_client.data.digests import shuffled_order, split_position
 from fedleaf_client.data.labels.file_index import Side
 
 VALIDATION_SHARE = 0.15
@@ -34,7 +35,7 @@ def split(dataset: Dataset, earlier: Mapping[str, Side] = MappingProxyType({})) 
 def fold(dataset: Dataset, index: int, folds: int) -> Dataset:
     """Test on one of several even shares of each class. Any sides that the user gave are pooled first."""
     ranks: dict[str, int] = {}
-    for photo in sorted(dataset.photos, key=lambda photo: (photo.label, photo.group[::-1])):
+    for photo in sorted(dataset.photos, key=lambda photo: (photo.label, shuffled_order(photo.group))):
         ranks.setdefault(photo.group, len(ranks))
     photos = tuple(replace(p, side="test" if ranks[p.group] % folds == index else "train") for p in dataset.photos)
     return keep_trainable(split(replace(dataset, photos=photos, given=frozenset({"train", "test"}))), {"test"})
@@ -143,7 +144,7 @@ def fill_empty(dataset: Dataset, side: Side) -> Dataset:
 
 
 def _draw(photo: Photo, drawn: Set[str]) -> Side:
-    position = int(photo.group[:8], 16) / 16**8
+    position = split_position(photo.group)
     if position < VALIDATION_SHARE and "validation" in drawn:
         return "validation"
     return "test" if position >= 1 - TEST_SHARE and "test" in drawn else "train"

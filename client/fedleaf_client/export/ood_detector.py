@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedleaf_client.data.dataset import Photo
+from fedleaf_client.data.digests import shuffled_order
 from fedleaf_client.ensemble.members import Ensemble
 from fedleaf_client.export import ood_statistics
 from fedleaf_client.export.graph import Graph, Tap
@@ -63,4 +64,4 @@ def _even_sample(photos: Sequence[Photo]) -> list[Photo]:
         return turns[photo.label]
 
     distinct = {photo.original: photo for photo in photos}.values()
-    return sorted(sorted(distinct, key=lambda photo: photo.digest[::-1]), key=turn)[:_MAX_PHOTOS]
+    return sorted(sorted(distinct, key=lambda photo: shuffled_order(photo.digest)), key=turn)[:_MAX_PHOTOS]

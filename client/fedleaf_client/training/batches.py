@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedleaf_client.data.dataset import Photo
+from fedleaf_client.data.digests import first_view
 from fedleaf_common.config.recipe import Recipe, Training
 from fedleaf_common.seeds import derive_seed
 
@@ -31,5 +32,5 @@ def round_batches(
     views = []
     for current, place in zip(passes.tolist(), places.tolist(), strict=True):
         photo = photos[orders[current][place]]
-        views.append((photo, (int(photo.digest[8:12], 16) + current) % recipe.augmentation.views))
+        views.append((photo, (first_view(photo.digest) + current) % recipe.augmentation.views))
     return [[views[i] for i in batch] for batch in np.array_split(np.arange(length), steps)]

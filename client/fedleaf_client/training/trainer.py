@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedleaf_client.data.dataset import Dataset, Photo
+from fedleaf_client.data.digests import shuffled_order
 from fedleaf_client.imaging.views import View
 from fedleaf_client.models.member_model import MemberModel
 from fedleaf_client.models.partial_layers import PartiallyTrainable
@@ -151,7 +152,7 @@ class LocalTrainer:
         """What the own recipe's head is fitted on: for each view number, that view of every sample."""
         pipeline = self.own_pipeline
         views = pipeline.recipe.augmentation.views
-        samples = sorted([*self.dataset.on("train"), *pipeline.extra], key=lambda photo: photo.digest[::-1])
+        samples = sorted([*self.dataset.on("train"), *pipeline.extra], key=lambda photo: shuffled_order(photo.digest))
         samples = samples[: max(_MAX_HEAD_SAMPLES // views, _MAX_HEAD_SAMPLES // 3)]
         return [[View(pipeline.transform, photo, view) for photo in samples] for view in range(views)]
 
