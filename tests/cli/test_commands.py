@@ -47,8 +47,9 @@ def test_bad_input_gets_one_message_and_writes_nothing(fedleaf, tmp_path, monkey
     (tmp_path / "bad.toml").write_text("ronds = 3")
     before = sorted(tmp_path.rglob("*"))
     error, out = fedleaf(*arguments.split())
-    assert message in error
-    assert "\n" not in error
+    cause, *reading = error.splitlines()
+    assert message in cause
+    assert all(line.startswith("Classes come from") for line in reading)
     assert not out
     assert sorted(tmp_path.rglob("*")) == before
 

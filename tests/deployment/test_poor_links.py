@@ -90,7 +90,7 @@ def test_a_transfer_shows_its_progress_and_goes_on_after_a_cut(server, hurried, 
 
 
 def test_a_slow_link_costs_neither_the_deadline_nor_a_false_alarm(server, hurried, monkeypatch):
-    monkeypatch.setattr(link_grid, "_STAGES", 100)
+    monkeypatch.setattr(link_grid, "_PHASES", 100)
     monkeypatch.setattr(admission, "_TELL_AFTER_S", 1)
     with poor_link(server.folder.site.port, bits_per_s=2e6, delay_s=0.005) as relay:
         slow = server.enrol("slow", relay.port)

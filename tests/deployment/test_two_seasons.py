@@ -151,7 +151,7 @@ def second(first):
     options = {"east": [], "north": [], "west": ["--epsilon", 4]}
     labs = {lab: site.join(lab, "--next-season", *given) for lab, given in options.items()}
     site.invite("south")
-    server = site.start("--next-season", "--rounds", 4, "--labs", 3)
+    server = site.start("--next-season", "--rounds", 4, "--labs", 3, "--strategy", "fedavgm")
     labs["west"].until("Round 2").kill()
     server.kill()
     server = site.start("--next-season")
@@ -171,6 +171,12 @@ def test_the_next_season_starts_from_the_last_backbones(second):
     assert before.current.offsets[MOBILENET][tail].any()
     assert np.array_equal(before.current.offsets[MOBILENET][tail], after.current.offsets[MOBILENET][tail])
     assert "Too few labs were without a privacy budget" in (second.site.server.path / "report.html").read_text()
+
+
+def test_a_strategy_chosen_by_name_outlasts_the_servers_restart(second):
+    checkpoint = Checkpoint.load(second.site.server.runs / "002")
+    assert {summary.strategy.partition("(")[0] for summary in checkpoint.history.rounds} == {"FedAvgM"}
+    assert checkpoint.current.strategy_state
 
 
 def test_a_late_lab_takes_the_place_of_one_revoked_in_mid_run(second):
