@@ -49,7 +49,7 @@ def test_bad_input_gets_one_message_and_writes_nothing(fedleaf, tmp_path, monkey
     error, out = fedleaf(*arguments.split())
     cause, *reading = error.splitlines()
     assert message in cause
-    assert all(line.startswith("Classes come from") for line in reading)
+    assert all(line.startswith("- Classes come from") for line in reading)
     assert not out
     assert sorted(tmp_path.rglob("*")) == before
 
