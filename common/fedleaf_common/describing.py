@@ -16,7 +16,12 @@ _LONGEST = 60
 def described(value: Any) -> str:
     """Return a value as text, or a digest of that text if it is long. Of an unknown kind of object, only its class."""
     text = _text(value)
-    return text if len(text) <= _LONGEST else _digest(text.encode())
+    return digest_if_long(text) or text
+
+
+def digest_if_long(text: str) -> str | None:
+    """Return the digest that stands for a text which is too long to show, or None if it is short."""
+    return _digest(text.encode()) if len(text) > _LONGEST else None
 
 
 def _text(value: Any) -> str:

@@ -25,8 +25,6 @@ from fedleaf_simulations import baselines, hook_runner, sampling, sites
 from fedleaf_simulations.request import SimulationRequest, require_coherent, require_known_to_ray
 from fedleaf_simulations.run_folder import Earlier, Manifest, RunFolder
 
-__all__ = ["Simulation", "SimulationRequest", "prepare"]
-
 _RUN_ID = "simulation"
 
 

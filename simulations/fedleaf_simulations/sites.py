@@ -112,21 +112,17 @@ def partners(labs: Sequence[Dataset]) -> dict[str, list[str]]:
     return {name: [other for other in keys if other != name and own & keys[other]] for name, own in keys.items()}
 
 
-def overview(labs: Sequence[Dataset]) -> list[str]:
-    """The lines with which a run starts: each lab's photos, classes and partners, and what to check."""
-    return [line for line, _ in _overview(labs)]
-
-
 def show_overview(labs: Sequence[Dataset], progress: Progress) -> None:
     """Log the overview, with the things to check as warnings."""
-    for line, is_warning in _overview(labs):
+    for line, is_warning in overview(labs):
         if is_warning:
             progress.warn(line)
         else:
             progress.note(line)
 
 
-def _overview(labs: Sequence[Dataset]) -> Iterator[tuple[str, bool]]:
+def overview(labs: Sequence[Dataset]) -> Iterator[tuple[str, bool]]:
+    """The lines with which a run starts, each with whether it is a warning: the labs' photos, classes and partners."""
     shared = partners(labs)
     for lab in labs:
         crops = ", ".join(sorted({leaf_class.crop for leaf_class in lab.classes}))

@@ -62,7 +62,8 @@ def test_a_simulation_points_out_misspelt_classes_and_crops(tmp_path):
 
     def notes():
         labs = sites.read_labs(sorted(tmp_path.iterdir()), Settings(), Progress())
-        assert all(note in "\n".join(sites.overview(labs)) for lab in labs for note in lab.name_notes)
+        shown = "\n".join(line for line, _ in sites.overview(labs))
+        assert all(note in shown for lab in labs for note in lab.name_notes)
         return {lab.name: " ".join(lab.name_notes) for lab in labs}
 
     assert 'put "Cescospora" = "cercospora" under [aliases]' in notes()["a"]

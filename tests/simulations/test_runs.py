@@ -23,6 +23,7 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_server.checkpoint import FILE_NAME, Checkpoint
 from fedleaf_simulations import setup
+from fedleaf_simulations.request import SimulationRequest
 from fedleaf_simulations.simulate import perform
 from processes import Process
 from support import CLASSES, MOBILENET, RESNET, command, make_lab, noise, put, run, small_recipe
@@ -112,7 +113,7 @@ def test_a_damaged_working_file_stops_the_run_before_the_other_labs_go_on(unbrok
     def stop(number, offsets):
         raise KeyboardInterrupt
 
-    order = setup.SimulationRequest(unbroken.labs, tmp_path, Settings(recipe=recipe, rounds=2))
+    order = SimulationRequest(unbroken.labs, tmp_path, Settings(recipe=recipe, rounds=2))
     with pytest.raises(KeyboardInterrupt):
         perform(setup.prepare(order, Progress()), Progress(), stop)
     state = tmp_path / "labs" / "south" / "federated.safetensors"
@@ -136,7 +137,7 @@ def test_a_recipe_that_cannot_be_exported_is_refused_before_the_rounds(unbroken,
 
 def test_a_run_keeps_its_stored_split_when_the_rules_for_splitting_change(unbroken, recipe, monkeypatch):
     def stored_sides():
-        stage = setup.prepare(setup.SimulationRequest(unbroken.labs, unbroken.out, Settings(recipe=recipe)), Progress())
+        stage = setup.prepare(SimulationRequest(unbroken.labs, unbroken.out, Settings(recipe=recipe)), Progress())
         return [lab.photos for lab in stage.datasets]
 
     began = stored_sides()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from fedleaf.commands import output
-from fedleaf.commands.options import Json, RecipeName, Rounds, Seed, group, resumable, typed
+from fedleaf.commands.options import Json, RecipeName, Rounds, Seed, StrategyOptions, group, resumable, typed
 from fedleaf_common.classes.class_list import read_class_list
 from fedleaf_common.progress import Progress
 from fedleaf_common.storage.sheets import csv_text
@@ -77,9 +77,7 @@ def start(
     strategy: Annotated[
         str | None, Option(metavar="NAME", help="One of default, fedavg, fedavgm, fedadam, fedyogi, fedadagrad.")
     ] = None,
-    strategy_option: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="An option of that strategy. Repeat it for more.")
-    ] = None,
+    strategy_options: StrategyOptions = None,
     listen: Annotated[str | None, Option(metavar="ADDRESS", help="Listen on this local address only.")] = None,
 ) -> None:
     """Run the federation until it is complete, or resume it."""
@@ -97,7 +95,7 @@ def start(
             next_season=next_season,
             start_over=start_over,
             strategy=strategy,
-            strategy_options=strategy_option or None,
+            strategy_options=strategy_options or None,
         )
         output.show_server(service.start(_open(folder), options, listen, Progress()))
     print(f"Report: {folder / 'report.html'}")

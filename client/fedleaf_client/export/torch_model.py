@@ -101,7 +101,7 @@ def load_module(lab_folder: str | os.PathLike[str], weights: str | os.PathLike[s
 
     It needs no photos. The pretrained weights come from the folder `weights`, or else from the model hub's cache.
     """
-    path = _weights_path(Path(lab_folder).expanduser())
+    path = _weights_path(Path(lab_folder))
     stored, arrays = files.load_with_arrays(_StoredModel, path)
     folder = Path(weights).expanduser() if weights else None
     with torch.random.fork_rng(devices=[]):

@@ -67,19 +67,21 @@ def _registration(name: str) -> _Registration:
 
 def _checked(name: str, function: StageFunction, pixels: Pixels) -> Pixels:
     try:
-        result: object = function(pixels.copy())
+        return _like(pixels, function(pixels.copy()), name)
     except Exception as error:
         mark_for_caller(error, f"In the preprocessing stage {name}.")
         raise
+
+
+def _like(pixels: Pixels, result: object, name: str) -> Pixels:
+    """A copy of a stage's result, which must have the type and shape of the `pixels` that it was given."""
     if not isinstance(result, np.ndarray):
         returned = type(result).__name__
     elif result.dtype != np.uint8 or result.shape != pixels.shape:
         returned = f"{result.dtype} of shape {result.shape}"
     else:
         return result.copy()
-    wrong = FedleafError(
+    raise FedleafError(
         f"The stage {name} returned {returned}. Make it return what it is given: "
         f"an RGB array of uint8, here of shape {pixels.shape}."
     )
-    mark_for_caller(wrong, f"In the preprocessing stage {name}.")
-    raise wrong

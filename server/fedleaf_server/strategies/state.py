@@ -16,13 +16,12 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import FedAvg, Strategy
 from numpy.typing import NDArray
 
-from fedleaf_common.describing import described
+from fedleaf_common.describing import described, digest_if_long
 
 _LAST_RUN = "_fedleaf_last_run"
 _TEXTS = "attributes"
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, ArrayRecord, MetricRecord, ConfigRecord)}
-_LONGEST_SHOWN = 60
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -143,10 +142,7 @@ def _is_function(value: object) -> bool:
 
 def _shown(text: str) -> str:
     """A value for people to read, or its digest if it is long."""
-    value = json.loads(text)
-    if len(text) > _LONGEST_SHOWN:
-        return f"#{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-    return repr(_decode(value, {}))
+    return digest_if_long(text) or repr(_decode(json.loads(text), {}))
 
 
 def _encode(value: Any, arrays: Arrays) -> Any:
