@@ -60,9 +60,10 @@ def serve(
 ) -> None:
     """Diagnose photos on a page in your browser."""
     from fedleaf_client.diagnosis.web import serving
+    from fedleaf_client.diagnosis.web.app import web_app
 
     with suppress(KeyboardInterrupt):
-        serving.serve(_load(model), host, port, Progress())
+        serving.serve(web_app(_load(model), host), host, port, Progress())
 
 
 @app.command()

@@ -1,12 +1,11 @@
-"""Running the page until it is stopped."""
+"""Running a page until it is stopped."""
 
 import ipaddress
 import socket
 
 import uvicorn
+from starlette.applications import Starlette
 
-from fedleaf_client.diagnosis.model import Model
-from fedleaf_client.diagnosis.web.app import web_app
 from fedleaf_client.diagnosis.web.connections import MAX_CONNECTIONS, Connection
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -15,7 +14,7 @@ _MAX_REQUESTS = 2 * MAX_CONNECTIONS
 """Reached only by whole requests that wait for the model. More are told to come back."""
 
 
-def serve(model: Model, host: str, port: int, progress: Progress) -> None:
+def serve(app: Starlette, host: str, port: int, progress: Progress) -> None:
     """Listen for browsers until the process is stopped."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -30,7 +29,7 @@ def serve(model: Model, host: str, port: int, progress: Progress) -> None:
     shown = "<this machine's address>" if address.is_unspecified else f"[{host}]" if ":" in host else host
     print(f"Open http://{shown}:{port} in a browser. Ctrl-C stops it.", flush=True)
     config = uvicorn.Config(
-        web_app(model, host),
+        app,
         log_level="error",
         access_log=False,
         http=Connection,
