@@ -14,6 +14,7 @@ from fedleaf_client.privacy.masking import Masker
 from fedleaf_common.errors import FedleafError, is_for_caller
 from fedleaf_common.protocol import messages, wire
 from fedleaf_common.protocol.messages import Failure, LabError, Question, Reply, Request
+from fedleaf_common.reports.server_wording import with_score
 
 _Answer = Callable[[Lab, Any], Any]
 
@@ -57,7 +58,7 @@ def client_app(
             lab = find_lab(context)
             try:
                 request = wire.unpack(kind, message.content)
-                if narrate and (phase := _phase(request)):
+                if narrate and (phase := _phase(request, lab.trainer.extractor.plan.rounds)):
                     lab.progress.note(phase)
                 return Message(wire.pack(_reply(lab, request, answer)), reply_to=message)
             except Exception as error:
@@ -89,14 +90,14 @@ def _reply(lab: Lab, request: Request, answer: _Answer) -> Reply:
     return reply
 
 
-def _phase(request: Request) -> str | None:
+def _phase(request: Request, rounds: int) -> str | None:
     match request:
         case messages.Train():
-            return f"Round {request.number}"
+            return with_score(f"Round {request.number} of {rounds}", request.score)
         case messages.ScoreMembers():
-            return "Tuning the fusion"
+            return "Tuning the fusion."
         case messages.Finish():
-            return "Testing and exporting"
+            return with_score("Testing and exporting", request.score)
     return None
 
 

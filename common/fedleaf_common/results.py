@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan
 from fedleaf_common.fusion.selection import ScoredFusion
+from fedleaf_common.lineage import Lineage
 from fedleaf_common.metrics.ranking import Ranking
 from fedleaf_common.storage.files import Checksummed, Migration, Record, Stored
 from fedleaf_common.updates import UpdateKey
@@ -15,7 +16,8 @@ from fedleaf_common.updates import UpdateKey
 TrainingMode = Literal["federated", "alone"]
 Reason = Literal["better", "too_close", "wanted_classes", "not_compared"]
 Source = Literal["own_photos", "other_labs", "untrained"]
-LabState = Literal["enrolled", "invited", "invite expired", "revoked"]
+LabState = Literal["enrolled", "invited", "invite expired", "revoked", "withdrawn"]
+Activity = Literal["getting ready", "working", "sending"]
 Fate = Literal["kept", "oversized", "undone", "lost", "skipped"]
 
 
@@ -218,6 +220,14 @@ class RoundSummary(Record):
         return self.summed.get(key.change, [])
 
 
+class SummedScore(Record):
+    """The validation photos that the weights `after` a round got right, and those scored, summed over labs."""
+
+    after: int
+    right: int
+    scored: int
+
+
 def add_round_fates(data: dict[str, Any]) -> dict[str, Any]:
     """Migrate the `rounds` of a file of format 1, in which a round was discarded if it had no server steps."""
     rounds = [
@@ -253,11 +263,14 @@ class ModelPromotion(Record):
 
 
 class Results(Stored):
-    """A run's results. A simulation's hold every lab, and a deployed lab's only itself."""
+    """A run's results. A simulation's hold every lab, and a deployed lab's only itself.
+
+    `lineage` is that of the shared weights. Results before format 5 have none.
+    """
 
     migrations: ClassVar[Mapping[int, Migration]] = {1: add_round_fates}
 
-    format: int = 4
+    format: int = 5
     generated: bool
     plan: Plan
     recipe: Recipe
@@ -269,6 +282,7 @@ class Results(Stored):
     masked: bool = False
     hook: str | None = None
     succession: ModelPromotion | None = None
+    lineage: Lineage | None = None
 
     def rounds_missed(self, lab: str) -> int:
         """Return the number of rounds that a lab was left out of."""
@@ -281,7 +295,11 @@ class Results(Stored):
 
 
 class LabSummary(Traffic):
-    """All that the server knows of a lab. `rounds` counts those whose sum it was in; `noisy` means under a budget."""
+    """All that the server knows of a lab. `noisy` means under a privacy budget.
+
+    `rounds` counts those of the last run whose sum it was in. `runs` are those of the lineage that hold its work.
+    `activity` is what a running server knows it to be doing.
+    """
 
     state: LabState
     fingerprint: str | None
@@ -290,12 +308,27 @@ class LabSummary(Traffic):
     local: list[str]
     noisy: bool
     finished: bool
+    runs: list[int] = []
+    activity: Activity | None = None
+
+
+class Withdrawal(Record):
+    """A lab's withdrawal. `erased` holds the runs whose weights were deleted for it, and is None until that is done."""
+
+    lab: str
+    time: datetime
+    by: Literal["lab", "coordinator"]
+    erased: tuple[int, ...] | None = None
 
 
 class ServerResults(Stored):
-    """A server and its last run, of which `round` rounds are done. `run` is 0 before the first."""
+    """A server and its last run, of which `round` rounds are done. `run` is 0 before the first.
 
-    format: int = 2
+    `erased` means that a withdrawal has deleted that run's weights. `lineage` is that of the newest weights that the
+    server has. `page` is the address of a running server's status page.
+    """
+
+    format: int = 3
     address: str
     certificate_expires: datetime
     running: bool
@@ -310,6 +343,10 @@ class ServerResults(Stored):
     rounds: list[RoundSummary]
     final_validation: tuple[int, int]
     fusion: Tuning | None
+    erased: bool = False
+    lineage: Lineage | None = None
+    withdrawals: list[Withdrawal] = []
+    page: str | None = None
 
 
 class ComparisonRow(Record):

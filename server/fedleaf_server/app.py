@@ -10,8 +10,9 @@ from fedleaf_common.arrays import Floats
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.protocol import messages
 from fedleaf_common.protocol.messages import Done, Failure, Receipt
-from fedleaf_common.results import Tuning
+from fedleaf_common.results import Traffic, Tuning
 from fedleaf_server import fusion_tuning, registration, rollback, rounds
+from fedleaf_server.checkpoint import Checkpoint, History
 from fedleaf_server.federation import SUMS_FOLDER, Federation, Job
 from fedleaf_server.labs.exchange import Failures, explained
 
@@ -32,6 +33,14 @@ def server_app(job: Job) -> ServerApp:
         _serve_models(federation, tuning)
 
     return app
+
+
+def last_requests(state: Checkpoint, lab: str) -> tuple[messages.Deliver, messages.Finish]:
+    """Return all that a lab needs to make its model of a run that has ended. It can do so without the server."""
+    history = state.history
+    assert history.tuning is not None
+    own = {"offsets": state.weights()[1], "contributed": history.contributed_by(lab)}
+    return _common_delivery(state).model_copy(update=own), _finish_request(history, history.tuning, lab)
 
 
 def _train(federation: Federation) -> None:
@@ -79,8 +88,21 @@ def _serve_models(federation: Federation, tuning: Tuning) -> None:
 
 def _delivery(federation: Federation) -> tuple[messages.Deliver, dict[str, dict[str, Floats]]]:
     """The part of the delivery that is the same for all labs, and each lab's offsets."""
-    for_all, offsets = federation.weights()
-    return messages.Deliver(**for_all, offsets={}, trained=federation.state.current.trained, contributed=()), offsets
+    return _common_delivery(federation.state), federation.weights()[1]
+
+
+def _common_delivery(state: Checkpoint) -> messages.Deliver:
+    return messages.Deliver(**state.weights()[0], offsets={}, trained=state.current.trained, contributed=())
+
+
+def _finish_request(history: History, tuning: Tuning, lab: str) -> messages.Finish:
+    return messages.Finish(
+        tuning=tuning,
+        rounds=history.rounds,
+        traffic=history.traffic.get(lab, Traffic()),
+        work=history.work,
+        score=history.latest_score,
+    )
 
 
 def _deliver(federation: Federation, without: Collection[str] = ()) -> Failures:
@@ -116,7 +138,7 @@ def _finish(federation: Federation, tuning: Tuning, without: Collection[str]) ->
     history = federation.history
     present = federation.presence.present()
     requests = {
-        lab: messages.Finish(tuning=tuning, rounds=history.rounds, traffic=history.traffic[lab])
+        lab: _finish_request(history, tuning, lab)
         for lab in federation.enrolled_labs()
         if lab in history.receipts and lab not in (*history.finished, *without) and lab in present
     }

@@ -1,5 +1,6 @@
 """All that the server knows of a run, in one file that is replaced whole after each round."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,10 +11,10 @@ from numpy.typing import NDArray
 
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.classes import names
-from fedleaf_common.protocol.messages import BackboneSpec, Profile, Receipt
-from fedleaf_common.results import RoundSummary, Traffic, Tuning, add_round_fates
+from fedleaf_common.protocol.messages import BackboneSpec, Profile, Receipt, array_digest
+from fedleaf_common.results import RoundSummary, SummedScore, Traffic, Tuning, add_round_fates
 from fedleaf_common.storage import files
-from fedleaf_common.updates import PARTS, UpdateKey
+from fedleaf_common.updates import OFFSET, PARTS, UpdateKey
 
 FILE_NAME = "checkpoint.safetensors"
 
@@ -79,6 +80,24 @@ class History(files.Stored, frozen=False):
     def learned(self) -> bool:
         """Whether any round has changed the weights."""
         return any(summary.server_steps for summary in self.rounds)
+
+    @property
+    def work(self) -> dict[str, int]:
+        """Each lab whose work this run has put into the checkpoint, with the rounds that hold it.
+
+        Lineages and withdrawals rest on this, so it must name the labs of every sum that a later run inherits.
+        A skipped round counts, since the strategy may remember it.
+        """
+        lasting = [summary for summary in self.rounds if summary.fate in ("kept", "skipped")]
+        rounds = Counter(lab for summary in lasting for lab in set[str]().union(*summary.summed.values()))
+        return dict(sorted(rounds.items()))
+
+    @property
+    def latest_score(self) -> SummedScore | None:
+        """The last summed validation count, if there has been one."""
+        counts = [(summary.after, summary.validation) for summary in self.rounds] + [(self.after, self.final_score)]
+        scores = [SummedScore(after=after, right=right, scored=scored) for after, (right, scored) in counts]
+        return next((score for score in reversed(scores) if score.scored > 0), None)
 
     @property
     def update_keys(self) -> list[UpdateKey]:
@@ -193,6 +212,19 @@ class Checkpoint:
     def digests(self) -> dict[str, str]:
         """The digest of each pinned backbone."""
         return {name: pin.digest for name, pin in self.history.pins.items()}
+
+    def weights(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+        """Return the fields of a `Weights` request that are the same for all labs, and the offsets that have moved."""
+        history = self.history
+        rounded = {name: self.current.offsets[name].astype(OFFSET) for name in history.limits}
+        moved = {name: offset for name, offset in rounded.items() if offset.any()}
+        for_all = {
+            "after": history.after,
+            "naming": history.naming,
+            "pins": {name: history.pins[name].digest for name in history.limits},
+            "digests": {name: array_digest(offset) for name, offset in moved.items()},
+        }
+        return for_all, moved
 
     def next_season(self) -> "Checkpoint":
         """Return the start of a new run from these backbones. Its strategy starts afresh."""

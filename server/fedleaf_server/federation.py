@@ -8,11 +8,9 @@ from typing import Any
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedleaf_common import updates
 from fedleaf_common.arrays import Floats
 from fedleaf_common.config.settings import Plan
 from fedleaf_common.progress import Progress
-from fedleaf_common.protocol import messages
 from fedleaf_common.protocol.messages import Failure
 from fedleaf_server.aggregation.masked import MaskedAggregator
 from fedleaf_server.aggregation.plain import Aggregator, PlainAggregator
@@ -77,14 +75,7 @@ class Federation:
     def weights(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         """Return the fields of a `Weights` request that are the same for all labs, and each lab's offsets."""
         history = self.history
-        rounded = {name: self.state.current.offsets[name].astype(updates.OFFSET) for name in history.limits}
-        moved = {name: offset for name, offset in rounded.items() if offset.any()}
-        for_all = {
-            "after": history.after,
-            "naming": history.naming,
-            "pins": {name: history.pins[name].digest for name in history.limits},
-            "digests": {name: messages.array_digest(offset) for name, offset in moved.items()},
-        }
+        for_all, moved = self.state.weights()
         by_lab = {lab: {n: moved[n] for n in history.shared_by(lab) if n in moved} for lab in self.enrolled_labs()}
         return for_all, by_lab
 

@@ -102,6 +102,7 @@ def _query(
         **for_all,
         offsets={},
         number=round_number,
+        score=history.latest_score,
         limits={name: reach * lr_scale for name, reach in history.limits.items()},
         levels=updates.levels_for(sum(history.labs[lab].profile.weight for lab in sampled if lab in history.labs)),
     )

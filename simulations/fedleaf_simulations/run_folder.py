@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from fedleaf_client.data import snapshot
-from fedleaf_client.data.dataset import Dataset
+from fedleaf_client.data.dataset import Dataset, lab_name
 from fedleaf_client.data.labels.file_index import Side
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.lineage import Generation, Lineage
+from fedleaf_common.results import Results
 from fedleaf_common.storage import files, output_paths, run_manifest
 from fedleaf_server import checkpoint
 from fedleaf_server.checkpoint import Checkpoint
@@ -52,7 +54,7 @@ class Manifest(files.Stored):
 class Earlier:
     """A finished run to start from, and the digests of every photo that its backbones have trained on.
 
-    `sides` are those of its labs' photos, by digest.
+    `sides` are those of its labs' photos, by digest. `lineage` is that of its weights.
     """
 
     start: Checkpoint
@@ -61,6 +63,7 @@ class Earlier:
     trained: frozenset[str]
     digest: str
     sides: dict[str, Side]
+    lineage: Lineage
 
 
 class RunFolder:
@@ -141,7 +144,17 @@ class RunFolder:
         trained = snapshot.load_trained(self.path)
         manifest = files.load(Manifest, self._manifest)
         sides = snapshot.stored_sides(map(self.home, manifest.labs))
-        return Earlier(state.next_season(), manifest.recipe, manifest.own, trained, digest, sides)
+        lineage = self._lineage(manifest, state.history.work)
+        return Earlier(state.next_season(), manifest.recipe, manifest.own, trained, digest, sides, lineage)
+
+    def _lineage(self, manifest: Manifest, work: dict[str, int]) -> Lineage:
+        """The lineage of this folder's weights. Results before format 5 do not say what a `--from` run held."""
+        stored = files.load(Results, self.results).lineage if self.results.exists() else None
+        before = Lineage(whole=manifest.earlier is None)
+        if stored:
+            before = Lineage(runs=stored.runs[:-1], whole=stored.whole)
+        folder = lab_name(self.path)
+        return before.followed_by(Generation(number=len(before.runs) + 1, work=work, folder=folder))
 
     def _require_lists(self) -> None:
         """A run writes its manifest and its lists of photos before its first checkpoint."""

@@ -17,6 +17,7 @@ from fedleaf_common.arrays import Floats
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.lineage import Generation, Lineage
 from fedleaf_common.progress import Progress
 from fedleaf_common.results import LabOutcome, LabResult, Results
 from fedleaf_common.storage import files
@@ -174,6 +175,7 @@ def _collect(simulation: Simulation, folder: RunFolder) -> Results:
     manifest = simulation.manifest
     history = read_history(folder.server)
     partners = sites.partners(simulation.datasets)
+    before = simulation.earlier.lineage if simulation.earlier else Lineage()
     assert history.tuning is not None
     return Results(
         generated=manifest.generated,
@@ -193,4 +195,5 @@ def _collect(simulation: Simulation, folder: RunFolder) -> Results:
         fusion=history.tuning,
         masked=manifest.masked,
         hook=manifest.hook,
+        lineage=before.followed_by(Generation(number=len(before.runs) + 1, work=history.work)),
     )

@@ -10,6 +10,7 @@ import pytest
 import fedleaf as api
 from fedleaf_client.deployment.home import Home
 from fedleaf_common.protocol.enrolment import Invite
+from fedleaf_common.reports.page import render
 from fedleaf_common.results import LabOutcome, Results
 from fedleaf_common.storage import files
 from fedleaf_server.checkpoint import Checkpoint
@@ -104,6 +105,10 @@ def test_a_finished_run_starts_the_next_season(release):
     before = files.load(Results, Path("finished/results.json")).labs["north"].curves["federated"]
     results = simulate("next", start_from=Path("finished"), rounds=1, alone=False, export=False)
     assert results.continued
+    runs = [(run.number, run.folder, run.work) for run in results.lineage.runs]
+    assert runs == [(1, "finished", dict.fromkeys(LABS, ROUNDS)), (2, None, dict.fromkeys(LABS, 1))]
+    assert results.lineage.whole
+    assert "Run 1 (finished):</b>\nnorth (4 rounds), south (4 rounds)." in render(results)
     assert results.labs["north"].curves["federated"][1].loss < 0.9 * before[1].loss
 
 

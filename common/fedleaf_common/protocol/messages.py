@@ -16,7 +16,7 @@ from pydantic import Field, InstanceOf
 
 from fedleaf_common.config.recipe import FusionRecipe
 from fedleaf_common.fusion.rules import Fusion
-from fedleaf_common.results import RoundSummary, Traffic, Tuning
+from fedleaf_common.results import RoundSummary, SummedScore, Traffic, Tuning
 from fedleaf_common.secure_sum.terms import Offer, Terms
 from fedleaf_common.storage.files import Record
 from fedleaf_common.updates import MAX_LAB_WEIGHT, MAX_LABS
@@ -203,7 +203,7 @@ class Question(Request):
     @property
     def subject(self) -> str:
         """The digest of the part of this question that is the same for all labs."""
-        alike = self.model_dump_json(exclude={"packets", "offsets"})
+        alike = self.model_dump_json(exclude={"packets", "offsets", "score"})
         return hashlib.sha256(f"{self.message_type} {alike}".encode()).hexdigest()
 
 
@@ -231,13 +231,17 @@ class Weights(Request):
 
 
 class Train(Weights, Question):
-    """A request to train for one round. `limits` and `levels` set the integer scale of the changes."""
+    """A request to train for one round. `limits` and `levels` set the integer scale of the changes.
+
+    `score` is the run's latest, which the lab only shows.
+    """
 
     message_type = "train.round"
 
     number: int = Field(ge=1)
     limits: dict[str, Annotated[float, Field(gt=0)]]
     levels: int = Field(ge=1)
+    score: SummedScore | None = None
 
     @property
     def label(self) -> str:
@@ -305,13 +309,18 @@ class ScoreFusions(AboutDelivered):
 
 
 class Finish(Request):
-    """The fusion to export, and the run's story for the lab's report. Answered with Done: test figures stay."""
+    """The fusion to export, and the run's story for the lab's report. Answered with Done: test figures stay.
+
+    `work` is this run's part of the lineage, and `score` its last summed score.
+    """
 
     message_type = "evaluate.finish"
 
     tuning: Tuning
     rounds: tuple[RoundSummary, ...]
     traffic: Traffic
+    work: dict[str, int] = {}
+    score: SummedScore | None = None
 
 
 class Open(Request):

@@ -1,7 +1,7 @@
 """A server's state in plain words, for its report and for the terminal."""
 
 from fedleaf_common.reports import wording
-from fedleaf_common.results import LabSummary, ServerResults
+from fedleaf_common.results import LabSummary, ServerResults, SummedScore
 
 
 def state(results: ServerResults) -> str:
@@ -30,6 +30,15 @@ def scores(results: ServerResults) -> dict[int, float]:
     if results.final_validation[1] > 0:
         counts[last] = results.final_validation
     return {after: min(max(right / scored, 0), 1) for after, (right, scored) in sorted(counts.items())}
+
+
+def with_score(headline: str, score: SummedScore | None) -> str:
+    """Return a line on how far a run has come, followed by its latest summed score if it has one."""
+    if score is None or score.scored <= 0:
+        return f"{headline}."
+    accuracy = wording.percent(min(max(score.right / score.scored, 0), 1))
+    when = f"after round {score.after}" if score.after else "at the start"
+    return f"{headline}. Summed validation accuracy {when}: {accuracy} of {score.scored} photos."
 
 
 def cautions(results: ServerResults) -> list[str]:
