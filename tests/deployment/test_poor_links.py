@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -143,6 +144,17 @@ def test_a_restarted_lab_gets_the_same_request_and_goes_on_with_its_upload(lab, 
     assert lab.answer(again)
     assert asking.result().object_id == REPLY.object_id
     assert sum(sent) < 1.1 * SIZE
+
+
+def test_polls_reach_the_link_only_when_it_has_a_request_even_behind_a_withdrawn_one(server, lab, ask, monkeypatch):
+    link = server.running.link
+    monkeypatch.setattr(link, "fleet", Mock(wraps=link.fleet))
+    assert lab.node.receive() is None
+    assert not link.fleet.called
+    assert ask(0.1).result(30) is None
+    asking = ask()
+    assert lab.answer(lab.receive(asking))
+    assert asking.result().object_id == REPLY.object_id
 
 
 def test_a_lab_that_stays_away_is_given_up_and_learns_so(lab, ask, monkeypatch):

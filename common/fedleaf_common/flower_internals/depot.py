@@ -43,8 +43,12 @@ class PartialReply:
 
 @dataclass
 class Box:
-    """One node's transfers. `answered` is the last request whose reply went to the link whole."""
+    """One node's transfers. `answered` is the last request whose reply went to the link whole.
 
+    `queued` counts the requests that the link may still hold for the node.
+    """
+
+    queued: int = 0
     request: _Request | None = None
     reply: PartialReply | None = None
     answered: str = ""
@@ -73,15 +77,22 @@ class Depot:
         """A node's transfers."""
         return self._boxes.setdefault(node_id, Box())
 
+    def queue(self, node_id: int) -> None:
+        """Note that the link has a request for this node. Until then, the node's polls cost the link nothing."""
+        box = self.box(node_id)
+        with box.lock:
+            box.queued += 1
+
     def hand_out(self, key: str, proof: Mapping[str, str], wanted: Download) -> tuple[Place, bytes] | None:
         """A piece of the node's open request, if it has one."""
         box = self._box_of(key, wanted.node_id)
         node = node_pb2.Node(node_id=wanted.node_id)
         with box.lock:
-            if box.request is None:
+            if box.request is None and box.queued:
                 pull = fleet_pb2.PullMessagesRequest(node=node)
                 pulled = self._link.fleet("pull-messages", pull, fleet_pb2.PullMessagesResponse, proof)
                 box.request = _Request(pulled) if pulled.messages_list else None
+                box.queued -= 1
             if box.request is None or not self._complete(box.request, node, proof):
                 box.request = None
                 return None

@@ -65,6 +65,8 @@ class LinkGrid(OwnGrid):
                 object_content=objects[object_id].deflate(),
             )
             self._link.runtime("push-object", upload, message_pb2.PushObjectResponse)
+        for parcel in parcels:
+            self._depot.queue(parcel.header.metadata.dst_node_id)
         return [parcel.tree.object_id for parcel in parcels]
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
