@@ -1,7 +1,7 @@
 """Summing validation counts of the delivered backbones, and tuning the fusion on them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -52,8 +52,11 @@ def tune(federation: Federation, delivered: str) -> Tuning:
     """Return the fusion that does best on the summed validation counts, with all that were tried.
 
     It is tuned over the labs that have the most common list of members. The others choose a fusion by themselves.
+    One member leaves nothing to tune.
     """
     receipt, labs = _commonest_ensemble(federation.history)
+    if len(receipt.members) == 1:
+        return _untuned(receipt.members)
     with federation.progress.bar("Tuning the fusion", tuning.MAX_EXCHANGES) as advance:
         scorer = _Scorer(federation, delivered, labs, advance)
         fixed = selection.fixed_candidates(receipt.members, scorer.score_members(len(receipt.members)))
@@ -67,6 +70,15 @@ def tune(federation: Federation, delivered: str) -> Tuning:
         candidates=sum(scorer.batch_sizes),
         left_out=explained(scorer.left_out),
         backbones=list(receipt.members),
+    )
+
+
+def _untuned(members: Sequence[str]) -> Tuning:
+    """The soft vote, for which no lab was asked anything."""
+    fixed = selection.fixed_candidates(members, np.zeros((len(members), selection.MEMBER_COLUMNS), np.int64))
+    soft_vote, *_ = selection.trials_of(fixed, np.zeros((len(fixed), len(selection.COUNT_COLUMNS)), np.int64))
+    return Tuning(
+        trials=[soft_vote], chosen=soft_vote.name, exchanges=0, candidates=0, left_out={}, backbones=list(members)
     )
 
 

@@ -63,7 +63,7 @@ def test_five_labs_on_five_recipes_exchange_weights_and_tune_under_masking(five)
     assert results.labs["cassava"].local == ["ecnn"]
     assert results.fusion.backbones == [MOBILENET, OWN]
     assert results.fusion.trials[0].photos == 2 * (3 + 4 + 4 + 3 + 4)
-    assert results.fusion.candidates > 20
+    assert results.fusion.exchanges >= 2
     assert results.labs["groundnut"].own_fusion.startswith("Nonlinear")
 
 

@@ -1,7 +1,7 @@
 """Metaheuristics that minimise a non-negative cost in the unit cube.
 
 A search is a generator: it yields a batch of points and is sent their costs. The caller decides when to stop and
-keeps the best point. Batches let one exchange with the labs serve several points, and several searches.
+keeps the best point. Batches let one exchange with the labs serve whole populations, of several searches.
 """
 
 import itertools
@@ -23,16 +23,16 @@ _CROSSOVER = 0.7
 
 
 def search(optimiser: Optimiser, starts: Floats, rng: np.random.Generator) -> Search:
-    """A new search. `starts`, shaped (points, dimensions), opens the population, and random points fill it up."""
-    extra = rng.random((max(_POPULATION - len(starts), 0), starts.shape[1]))
-    searches: dict[Optimiser, Callable[[Floats, np.random.Generator], Search]] = {
-        "irv-wsa": partial(_water_striders, improved=True),
-        "wsa": partial(_water_striders, improved=False),
-        "ppbo": _ppbo,
-        "random": _random_search,
-        "differential-evolution": _differential_evolution,
-    }
-    return searches[optimiser](np.vstack([starts, extra]), rng)
+    """A new search for costs that come one by one.
+
+    `starts`, shaped (points, dimensions), opens the population, and random points fill it up.
+    """
+    return _searches(_worst_striders)[optimiser](_filled(starts, _POPULATION, rng), rng)
+
+
+def search_by_generations(optimiser: Optimiser, starts: Floats, rng: np.random.Generator, population: int) -> Search:
+    """A new search for costs that come in few batches: the whole population moves in each."""
+    return _searches(_all_striders)[optimiser](_filled(starts, population, rng), rng)
 
 
 def minimise(
@@ -50,10 +50,24 @@ def minimise(
         batch = running.send(np.array([value for _, value in scored]))
 
 
+def _searches(striders: Callable[..., Search]) -> dict[Optimiser, Callable[[Floats, np.random.Generator], Search]]:
+    return {
+        "irv-wsa": partial(striders, improved=True),
+        "wsa": partial(striders, improved=False),
+        "ppbo": _ppbo,
+        "random": _random_search,
+        "differential-evolution": _differential_evolution,
+    }
+
+
+def _filled(starts: Floats, population: int, rng: np.random.Generator) -> Floats:
+    return np.vstack([starts, rng.random((max(population - len(starts), 0), starts.shape[1]))])
+
+
 def _random_search(points: Floats, rng: np.random.Generator) -> Search:
     while True:
         yield points
-        points = rng.random((_POPULATION, points.shape[1]))
+        points = rng.random(points.shape)
 
 
 def _differential_evolution(points: Floats, rng: np.random.Generator) -> Search:
@@ -96,10 +110,11 @@ def _ppbo(points: Floats, rng: np.random.Generator) -> Search:
         yield from try_out(np.arange(len(points)), points + (1 - 2 * rng.random(points.shape)) / sweep)
 
 
-def _water_striders(points: Floats, rng: np.random.Generator, *, improved: bool) -> Search:
+def _worst_striders(points: Floats, rng: np.random.Generator, *, improved: bool) -> Search:
     """WSA (Kaveh and Dadras Eslamlou, 2020), or with its `improved` random variable (doi:10.1038/s41598-025-93225-9).
 
-    The territory count, the roulette and the bounds on that variable are our reading. Territories move side by side.
+    The territory count, the roulette and the bounds on that variable are our reading. The worst striders of all
+    territories move side by side.
     """
     pond = _Pond(points, (yield points.copy()), rng, improved=improved)
     while True:
@@ -115,6 +130,16 @@ def _water_striders(points: Floats, rng: np.random.Generator, *, improved: bool)
                     del moves[life]
 
 
+def _all_striders(points: Floats, rng: np.random.Generator, *, improved: bool) -> Search:
+    """The same search in one territory, where every strider takes the next step of its life in every batch."""
+    pond = _Pond(points, (yield points.copy()), rng, improved=improved)
+    striders = [pond.lives(strider) for strider in range(len(points))]
+    moves = [next(lives) for lives in striders]
+    while True:
+        costs = yield np.array(moves)
+        moves = [lives.send(float(cost)) for lives, cost in zip(striders, costs, strict=True)]
+
+
 class _Pond:
     """The water striders' places and costs, and the best place that any has seen."""
 
@@ -126,8 +151,15 @@ class _Pond:
         self._best = points[self.costs.argmin()].copy()
         self._best_cost = float(self.costs.min())
 
+    def lives(self, strider: int) -> _Life:
+        """One strider's lives without end. It mates with those that rank above it, and the best with the second."""
+        while True:
+            ranked = np.argsort(self.costs, kind="stable")
+            above = ranked[: ranked.tolist().index(strider)]
+            yield from self.life(np.append(above if len(above) else ranked[1], strider))
+
     def life(self, territory: Integers) -> _Life:
-        """The territory's worst strider mates, then feeds, then is reborn, stopping once it has improved."""
+        """The territory's last strider mates, then feeds, then is reborn, stopping once it has improved."""
         male = territory[-1]
         females = territory[:-1]
         odds = np.arange(len(females), 0, -1)

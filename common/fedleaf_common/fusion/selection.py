@@ -1,14 +1,15 @@
 """Judging fusion rules from counts alone, so that the same code serves one lab and the sum over many."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import get_args
 
 import numpy as np
 
 from fedleaf_common.arrays import Floats, Integers
-from fedleaf_common.fusion.rules import RULES, ChoosableRule, Fusion, fuse, soft_vote
+from fedleaf_common.fusion.rules import _TIE_BREAK, RULES, ChoosableRule, Fusion, soft_vote
 from fedleaf_common.metrics import classification
-from fedleaf_common.metrics.significance import clearly_better, disagreements
+from fedleaf_common.metrics.significance import clearly_better
 from fedleaf_common.seeds import derive_seed
 from fedleaf_common.storage.files import Record
 
@@ -43,17 +44,58 @@ class ScoredFusion(Record):
         """The validation photos that it got wrong."""
         return self.counts[2]
 
+    @property
+    def wins(self) -> int:
+        """The validation photos that it got right, and the soft vote wrong."""
+        return self.counts[4]
+
+    @property
+    def losses(self) -> int:
+        """The validation photos that it got wrong, and the soft vote right."""
+        return self.counts[5]
+
 
 def count(candidates: Sequence[Fusion], probabilities: Floats, labels: Integers) -> Integers:
     """One row of COUNT_COLUMNS per candidate, pooled over classes. `probabilities` is (members, photos, classes)."""
-    members, _, classes = probabilities.shape
-    baseline = fuse(soft_vote(members), probabilities).argmax(-1) == labels
-    rows = []
-    for candidate in candidates:
-        predicted = fuse(candidate, probabilities).argmax(-1)
-        pooled = classification.one_vs_rest(classification.confusion_matrix(labels, predicted, classes)).sum(0)
-        rows.append([*pooled, *disagreements(predicted == labels, baseline)])
-    return np.array(rows, np.int64)
+    members, photos, classes = probabilities.shape
+    marks = _answers([soft_vote(members), *candidates], probabilities) == labels
+    baseline = marks[0]
+    right = marks[1:]
+    hits = right.sum(1)
+    mistakes = photos - hits  # Each is a false positive of one class, and a false negative of another.
+    true_negatives = photos * (classes - 1) - mistakes
+    wins = (right & ~baseline).sum(1)
+    losses = (baseline & ~right).sum(1)
+    return np.stack([hits, mistakes, mistakes, true_negatives, wins, losses], axis=1).astype(np.int64)
+
+
+def _answers(candidates: Sequence[Fusion], probabilities: Floats) -> Integers:
+    """Each candidate's class for each photo. Those that differ only in their weights are fused in one go."""
+    alike = defaultdict(list)
+    for row, candidate in enumerate(candidates):
+        alike[candidate.rule, candidate.means, candidate.deviations].append(row)
+    answers = np.empty((len(candidates), probabilities.shape[1]), np.int64)
+    for rows in alike.values():
+        weights = np.array([candidates[row].weights for row in rows])
+        answers[rows] = _fused(candidates[rows[0]], weights, probabilities).argmax(-1)
+    return answers
+
+
+def _fused(fusion: Fusion, weights: Floats, probabilities: Floats) -> Floats:
+    """What `fuse` gives with each row of `weights`, shaped (rows, photos, classes)."""
+    rule = RULES[fusion.rule]
+    weights = np.where(weights.any(1, keepdims=True), weights, 1)
+
+    def total(members: Floats) -> Floats:
+        terms = [rule.term(fusion, member, values, np) for member, values in enumerate(members)]
+        return np.asarray(np.einsum("rm,mpc->rpc", weights, terms))
+
+    support = total(probabilities)
+    if rule.is_penalty:
+        worst = np.maximum(total(np.zeros((len(probabilities), 1, 1))), support.max(-1, keepdims=True))
+        support = worst - support + 1e-12
+    shares = support / support.sum(-1, keepdims=True)
+    return np.asarray((1 - _TIE_BREAK) * shares + _TIE_BREAK * probabilities.mean(0))
 
 
 def member_sums(probabilities: Floats, labels: Integers) -> Integers:
@@ -76,7 +118,7 @@ def member_spread(sums: Integers) -> tuple[Floats, Floats]:
 
 
 def fixed_candidates(backbones: Sequence[str], sums: Integers) -> dict[str, Fusion]:
-    """Every rule before tuning, and each member alone. The soft vote comes first."""
+    """Every rule before tuning, and then each member alone. The soft vote comes first."""
     means, deviations = (tuple(values.tolist()) for values in member_spread(sums))
     members = len(backbones)
     shared_deviations = (float(np.mean(deviations)),) * members
@@ -112,7 +154,7 @@ def choose(trials: Sequence[ScoredFusion], rule: str = "auto") -> ScoredFusion:
     """The rule's cheapest trial. Under "auto" the soft vote, which comes first, unless it loses by more than luck."""
     eligible = [trial for trial in trials if trial.fusion.rule in get_args(ChoosableRule)]
     if rule == "auto":
-        eligible = [trial for trial in eligible if clearly_better(*trial.counts[4:], tries=trial.tries)]
+        eligible = [trial for trial in eligible if clearly_better(trial.wins, trial.losses, tries=trial.tries)]
     else:
         eligible = [trial for trial in eligible if trial.fusion.rule == rule and trial.photos and _is_candidate(trial)]
     return min(eligible, key=lambda trial: trial.cost, default=trials[0])

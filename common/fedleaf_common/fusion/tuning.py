@@ -14,10 +14,12 @@ from fedleaf_common.metrics import classification
 from fedleaf_common.metrics.significance import clearly_better
 from fedleaf_common.seeds import derive_seed
 
-MAX_EXCHANGES = 60
-SEARCH_EXCHANGES = MAX_EXCHANGES - 2
+GENERATIONS = 3
+MAX_EXCHANGES = GENERATIONS + 2
 """The other two exchanges score the members and the fixed candidates."""
 MAX_SEARCHED = 400
+"""With the fixed candidates, this stays under the number that a lab agrees to score."""
+_POPULATION = 20
 
 
 class FusionSettings(Protocol):
@@ -35,22 +37,25 @@ class FusionSettings(Protocol):
 def tune_weights(
     fixed: Sequence[ScoredFusion], score: Callable[[list[Fusion]], Integers | None], recipe: FusionSettings, seed: int
 ) -> list[ScoredFusion]:
-    """The best weights found for each tunable candidate that the recipe allows. All share each call to `score`.
+    """The best weights found for each tunable candidate that the recipe allows.
 
-    `score` returns None once its sums no longer compare with the earlier ones, which ends the search.
+    Each call to `score` holds one generation of all the searches. It returns None once its sums no longer compare with
+    the earlier ones, which ends the search.
     """
     bases = _tunable(fixed, recipe.rule)
     members = len(fixed[0].fusion.weights)
-    if recipe.optimiser == "none" or members == 1 or not bases or not _could_be_beaten(fixed[0], recipe.rule):
+    if recipe.optimiser == "none" or members == 1 or not bases or not _could_win(fixed, [], recipe.rule):
         return []
-    starts = np.vstack([np.ones(members), np.eye(members)])
+    starts = _starts(fixed)
     searches = {
-        name: metaheuristics.search(recipe.optimiser, starts, np.random.default_rng(derive_seed(seed, name)))
+        name: metaheuristics.search_by_generations(
+            recipe.optimiser, starts, np.random.default_rng(derive_seed(seed, name)), _POPULATION
+        )
         for name in bases
     }
     batches: dict[str, Floats] = {name: next(search) for name, search in searches.items()}
     tried: list[ScoredFusion] = []
-    for _ in range(SEARCH_EXCHANGES):
+    for _ in range(GENERATIONS):
         asked = [(name, _weighted(bases[name], point)) for name, batch in batches.items() for point in batch]
         if len(tried) + len(asked) > MAX_SEARCHED:
             break
@@ -59,13 +64,15 @@ def tune_weights(
             break
         for (name, fusion), row in zip(asked, counts.tolist(), strict=True):
             tried.append(ScoredFusion(name=name, fusion=fusion, counts=tuple(row), tries=1))
+        if not _could_win(fixed, tried, recipe.rule):
+            break
         costs = classification.etlnet_cost(counts[:, :4])
         owners = np.array([name for name, _ in asked])
         batches = {name: search.send(costs[owners == name]) for name, search in searches.items()}
     if not tried:
         return []
-    tries = selection.distinct_outcomes(np.array([trial.counts for trial in (*fixed, *tried)]))
     best = [min((trial for trial in tried if trial.name == name), key=lambda trial: trial.cost) for name in bases]
+    tries = _tries([*fixed, *tried])
     return [trial.model_copy(update={"tries": tries}) for trial in best]
 
 
@@ -81,11 +88,39 @@ def _tunable(fixed: Sequence[ScoredFusion], wanted_rule: str) -> dict[str, Fusio
     }
 
 
-def _could_be_beaten(soft_vote: ScoredFusion, wanted_rule: str) -> bool:
-    """Under "auto", no weights can prove better than a soft vote that makes too few mistakes to tell."""
-    if wanted_rule == "auto":
-        return clearly_better(soft_vote.mistakes, 0)
-    return soft_vote.mistakes > 0
+def _could_win(fixed: Sequence[ScoredFusion], tried: Sequence[ScoredFusion], wanted_rule: str) -> bool:
+    """Whether another generation could change the choice.
+
+    A named rule is tuned while it makes mistakes. Under "auto", weights must beat the soft vote in the sign test. They
+    cannot if the photos to be won are too few, and will not if a whole generation holds none that would pass the test
+    even as the only contender.
+    """
+    trials = [*fixed, *tried]
+    if wanted_rule != "auto":
+        return selection.choose(trials, wanted_rule).mistakes > 0
+    if not clearly_better(_winnable(fixed), 0, tries=_tries(trials)):
+        return False
+    return not tried or any(clearly_better(*outcome) for outcome in {(trial.wins, trial.losses) for trial in tried})
+
+
+def _winnable(fixed: Sequence[ScoredFusion]) -> int:
+    """At most this many photos are wrong under the soft vote, and right under some member alone."""
+    return min(fixed[0].mistakes, sum(trial.wins for trial in _members_alone(fixed)))
+
+
+def _starts(fixed: Sequence[ScoredFusion]) -> Floats:
+    """Weights to open a search with: equal for all members, then for all but the worst, and so on to the best alone."""
+    ranks = np.argsort([trial.mistakes for trial in _members_alone(fixed)], kind="stable").argsort()
+    return np.array([ranks < kept for kept in range(len(ranks), 0, -1)], float)
+
+
+def _members_alone(fixed: Sequence[ScoredFusion]) -> Sequence[ScoredFusion]:
+    """The trials of each member by itself, with which the fixed candidates end."""
+    return fixed[-len(fixed[0].fusion.weights) :]
+
+
+def _tries(trials: Sequence[ScoredFusion]) -> int:
+    return selection.distinct_outcomes(np.array([trial.counts for trial in trials]))
 
 
 def _weighted(base: Fusion, weights: Floats) -> Fusion:
