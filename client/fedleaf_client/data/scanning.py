@@ -14,16 +14,19 @@ import platformdirs
 from numpy.typing import NDArray
 
 from fedleaf_client.data import signatures
+from fedleaf_client.data.decoding import memory
 from fedleaf_client.data.decoding.decode import FORMATS, UnreadablePhotoError, decode
 from fedleaf_common.storage import files
+from fedleaf_common.storage.disk_cache import DiskCache
 
 FINDING = np.dtype([("stamp", "S32"), ("digest", "S64"), ("fault", "S100"), ("look", signatures.LOOK), ("crc32", "u4")])
 """`fault` is why a file cannot be used, if it cannot. `stamp` is empty until the file has been read."""
 
 _VERSION = 2
 _MAX_REMEMBERED_BYTES = 10**9
-_THREADS = 4
-_CHUNK = 16
+_MAX_LOOKS_BYTES = 10**8
+_THREADS = 8
+_CHUNK = 32
 
 
 def cache_folder() -> Path:
@@ -32,7 +35,10 @@ def cache_folder() -> Path:
 
 
 def survey(root: Path, paths: Sequence[Path], advance: Callable[[], None]) -> NDArray[np.void]:
-    """A FINDING for each path. Those of `root` are kept in the user's cache folder, also after Ctrl-C."""
+    """A FINDING for each path. Those of `root` are kept in the user's cache folder, also after Ctrl-C.
+
+    Looks are also kept by content, so that a photo that was copied or moved is not decoded again.
+    """
     store = cache_folder() / "photos" / f"{hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:32]}-{_VERSION}.npy"
     findings = np.zeros(len(paths), FINDING)
     stamps = [_stamp(path) for path in paths]
@@ -40,10 +46,19 @@ def survey(root: Path, paths: Sequence[Path], advance: Callable[[], None]) -> ND
     for _ in range(len(paths) - len(unread)):
         advance()
 
+    looks = DiskCache(store.with_name("looks.sqlite"), _MAX_LOOKS_BYTES)
+
     def read(indices: Sequence[int]) -> None:
-        for index in indices:
-            _read(paths[index], stamps[index], findings[index])
+        digests = [_digest(paths[index]) for index in indices]
+        known = looks.get([_look_key(digest) for digest in digests])
+        new = {}
+        for index, digest in zip(indices, digests, strict=True):
+            finding = findings[index]
+            _read(paths[index], stamps[index], digest, known.get(_look_key(digest)), finding)
+            if finding["digest"] and _look_key(digest) not in known:
+                new[_look_key(finding["digest"].decode())] = finding["look"].tobytes()
             advance()
+        looks.put(new)
 
     pool = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1))
     try:
@@ -65,12 +80,29 @@ def _stamp(path: Path) -> bytes:
     return hashlib.sha256(ascii(state).encode()).hexdigest()[:32].encode()
 
 
-def _read(path: Path, stamp: bytes, finding: np.void) -> None:
+def _digest(path: Path) -> str:
+    """A file's SHA-256. It is empty for one that cannot be read, or is too large to be decoded."""
+    with suppress(OSError), path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size <= memory.MAX_BYTES:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""
+
+
+def _look_key(digest: str) -> str:
+    """A look is not given for a file whose format can no longer be read."""
+    return f"{digest} {_VERSION} {' '.join(FORMATS)}"
+
+
+def _read(path: Path, stamp: bytes, digest: str, look: bytes | None, finding: np.void) -> None:
+    """Fill in a file's finding, with its `look` if that is known."""
     try:
         # As stored: a run's split follows from the looks, and must not move with the colour library.
-        finding["look"] = signatures.look_of(decode(path, signatures.SIDE, to_srgb=False))
-        with path.open("rb") as file:
-            finding["digest"] = hashlib.file_digest(file, "sha256").hexdigest()
+        finding["look"] = (
+            np.frombuffer(look, signatures.LOOK)[0]
+            if look
+            else signatures.look_of(decode(path, signatures.SIDE, to_srgb=False))
+        )
+        finding["digest"] = digest or hashlib.sha256(path.read_bytes()).hexdigest()
     except UnreadablePhotoError as error:
         finding["fault"] = error.reason.encode()
         if error.__cause__:

@@ -188,6 +188,10 @@ def _flattened(stored: Image.Image, cut: depth.Cutter, size: int, convert: colou
     reduction = _least_reduction(stored)
     if reduction > 1 or convert:
         reduction = max(reduction, min(min(stored.size) // round(_HEADROOM * size), _MAX_REDUCTION))
+    if reduction == 1 and not convert and stored.mode == "RGB" and not stored.has_transparency_data:
+        whole = cut((0, 0, *stored.size))  # Most photos need no more than this one copy.
+        whole.info = {}
+        return whole
     flat = Image.new("RGB", (math.ceil(stored.width / reduction), math.ceil(stored.height / reduction)))
     for box in depth.strips(stored, reduction):
         strip = cut(box)
