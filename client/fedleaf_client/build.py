@@ -79,15 +79,18 @@ def require_ready(lab: Lab) -> None:
     if not lab.finished:
         lab.require_whole_states()
         if lab.exporter:
-            require_exportable(lab.trainer, lab.progress)
+            require_exportable(lab.trainer, lab.exporter)
 
 
 def fill_cache(labs: Sequence[Lab], progress: Progress, *, test_photos: bool) -> None:
     """Cache the trunks' output for the labs that have yet to finish, so that the rounds take an even time."""
-    work = []
-    for trainer in (lab.trainer for lab in labs if not lab.finished):
-        views = [view for view in trainer.views_needed() if test_photos or not view.exact]
-        work.append((trainer.extractor, trainer.extractor.uncached(views)))
+    needed = [
+        (lab.trainer.extractor, [view for view in lab.trainer.views_needed() if test_photos or not view.exact])
+        for lab in labs
+        if not lab.finished
+    ]
+    # Every lab claims what is cached before any adds to it, which could evict what a later lab needs.
+    work = [(extractor, extractor.uncached(views)) for extractor, views in needed]
     with progress.bar("Caching trunk output", sum(len(views) for _, views in work)) as advance:
         for extractor, views in work:
             extractor.prepare(views, advance)

@@ -72,7 +72,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.server = path / "server"
-        self.cache = path / "cache"
+        self.former_cache = path / "cache"  # Left by an unfinished run of 0.3.0 or earlier.
         self.hook_state = path / "hook-state"
         self.results = path / "results.json"
         self.report = path / "report.html"

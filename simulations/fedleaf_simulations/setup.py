@@ -7,10 +7,12 @@ from functools import partial
 from fedleaf_client import build
 from fedleaf_client.data import split
 from fedleaf_client.data.dataset import Dataset
+from fedleaf_client.data.scanning import cache_folder
 from fedleaf_client.data.snapshot import fingerprint
 from fedleaf_client.export.exporter import Exporter
 from fedleaf_client.lab import Lab
 from fedleaf_client.models.pretrained import checked_recipe
+from fedleaf_client.training.cache import FEATURES_FOLDER
 from fedleaf_client.training.features import BackbonePool
 from fedleaf_client.training.hooks import FedProx, TrainingHook
 from fedleaf_client.training.trainer import LocalTrainer
@@ -154,7 +156,7 @@ def _trainers(
     progress.note(f"Loading {', '.join(backbones)}")
     if settings.on_ray and not workers:  # This process does not train, and leaves the GPU to the workers.
         settings = settings.model_copy(update={"device": "cpu"})
-    backbone_pool = BackbonePool(settings, request.cache or RunFolder(request.out).cache, progress, workers or 1)
+    backbone_pool = BackbonePool(settings, request.cache or cache_folder() / FEATURES_FOLDER, progress)
     hook = _hook(request, labs)
     trainers = []
     for lab in labs:

@@ -101,7 +101,7 @@ def perform(
 
             files.write_atomically(folder.report, render(results).encode())
         if not results.unfinished:
-            for working in (folder.cache, folder.hook_state, folder.home(baselines.POOL)):
+            for working in (folder.former_cache, folder.hook_state, folder.home(baselines.POOL)):
                 shutil.rmtree(working, ignore_errors=True)
     return results
 

@@ -7,6 +7,7 @@ import torch
 import support
 from fedleaf_client.data.dataset import read_dataset
 from fedleaf_client.training import device
+from fedleaf_client.training.cache import TrunkCache
 from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.errors import FedleafError
@@ -27,7 +28,7 @@ def test_a_gpu_that_cannot_run_a_kernel_is_passed_over_unless_it_is_asked_for(mo
 
 
 def test_a_gpu_short_of_memory_gives_up_its_cache_and_then_its_work(recipe, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(device.Hardware, "cache_bytes", lambda _: 10**9)
+    monkeypatch.setattr(TrunkCache, "_can_hold", lambda cache, features: cache._device_room > 0)
     extractor = support.extractor(load_recipe(recipe), tmp_path / "cache", device="cpu")
     trainer = LocalTrainer(
         read_dataset(make_lab(tmp_path / "lab", CLASSES[:2], train=2, test=1), Progress()), extractor

@@ -13,12 +13,12 @@ from fedleaf_client.ensemble import model_choice
 from fedleaf_client.models import families, fast_layers, partial_layers, pooling, pretrained
 from fedleaf_client.models.backbone import Backbone
 from fedleaf_client.training.batches import round_batches
-from fedleaf_client.training.device import Hardware, pick_hardware
+from fedleaf_client.training.cache import FILE_NAME
+from fedleaf_client.training.device import pick_hardware
 from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.config.recipe import MemberRecipe, Recipe, Training, load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
-from fedleaf_common.storage import files
 from support import CLASSES, MOBILENET, RESNET, make_lab
 
 MEMBERS = [MemberRecipe(backbone=MOBILENET, size=64)]
@@ -107,16 +107,14 @@ def test_a_last_batch_of_one_photo_trains(lab, tmp_path):
 
 def test_a_full_or_damaged_cache_changes_no_result(lab, tmp_path):
     expected = one_round(lab, tmp_path / "ample")
-    assert np.array_equal(one_round(lab, tmp_path / "tight", cache_gb=5e-6), expected)
-    assert 0 < sum(path.stat().st_size for path in (tmp_path / "tight").rglob("*.safetensors")) <= 5000
-    for path in list((tmp_path / "ample").rglob("*.safetensors"))[::2]:
-        path.write_bytes(path.read_bytes()[:100])
-    assert np.array_equal(one_round(lab, tmp_path / "ample"), expected)
-    whole = {path: path.read_bytes() for path in (tmp_path / "ample").rglob("*.safetensors")}
-    for path, content in whole.items():
-        path.write_bytes(content[:-200] + bytes(100) + content[-100:])
-    assert np.array_equal(one_round(lab, tmp_path / "ample"), expected)
-    assert any(path.read_bytes() == content for path, content in whole.items())
+    stored = tmp_path / "ample" / FILE_NAME
+    whole = stored.read_bytes()
+    for gb in (0, (len(whole) - 1) / 1e9):
+        assert np.array_equal(one_round(lab, tmp_path / "tight", cache_gb=gb), expected)
+    assert (tmp_path / "tight" / FILE_NAME).stat().st_size < len(whole)
+    for damaged in (whole[:100], whole[:-2000] + bytes(1000) + whole[-1000:]):
+        stored.write_bytes(damaged)
+        assert np.array_equal(one_round(lab, tmp_path / "ample"), expected)
 
 
 def test_a_folder_of_weights_stands_in_for_the_hub(tmp_path, recipe):
@@ -152,19 +150,6 @@ def test_the_choice_of_model(wins, losses, gains_classes, expected):
     assert (choice.exported, choice.reason) == expected
 
 
-def test_the_cache_leaves_the_disk_its_reserve_and_gives_space_back(lab, tmp_path, monkeypatch):
-    def used():
-        return sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*.safetensors"))
-
-    expected, whole = one_round(lab, tmp_path / "cache"), used()
-    monkeypatch.setattr(files, "spare_bytes", lambda folder: whole // 2 - used())
-    assert np.array_equal(one_round(lab, tmp_path / "cache"), expected)
-    assert whole // 4 < used() <= whole // 2
-    monkeypatch.undo()
-    one_round(lab, tmp_path / "cache", cache_gb=whole / 8e9)
-    assert 0 < used() <= whole / 8
-
-
 @pytest.mark.parametrize(("name", "size"), [("mobilenetv3_large_100", 64), ("efficientnet_b0", 72)])
 def test_the_faster_layers_give_pytorchs_own_gradients(name, size, monkeypatch):
     torch.manual_seed(0)
@@ -178,17 +163,6 @@ def test_the_faster_layers_give_pytorchs_own_gradients(name, size, monkeypatch):
         monkeypatch.setattr(pooling, "place_mean", lambda maps: maps.mean((2, 3), keepdim=True))
     assert list(gradients[0]) == list(gradients[1]), "their order is that of the stored offsets"
     torch.testing.assert_close(*gradients, rtol=1e-7, atol=1e-12)
-
-
-def test_features_that_fit_the_device_never_reach_the_disk(lab, tmp_path, monkeypatch):
-    def stored(name):
-        return [path.stat().st_size for path in (tmp_path / name).rglob("*.safetensors")]
-
-    expected = one_round(lab, tmp_path / "disk")
-    for name, share in (("all", 1), ("half", 0.5)):
-        monkeypatch.setattr(Hardware, "cache_bytes", lambda _, share=share: int(share * sum(stored("disk"))))
-        assert np.array_equal(one_round(lab, tmp_path / name), expected)
-    assert len(stored("all")) == 0 < len(stored("half")) < len(stored("disk"))
 
 
 @pytest.mark.parametrize("backbone", [MOBILENET, RESNET, "vit_tiny_patch16_224.augreg_in21k_ft_in1k"])

@@ -3,7 +3,9 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,6 +25,7 @@ from fedleaf_common.progress import Progress
 
 _MAX_NAMED = 50
 _REPEATED_SHARE = 0.9
+_decoded: ContextVar[dict[tuple[str, int], Image.Image]] = ContextVar("decoded")
 
 
 class PhotoChangedError(FedleafError):
@@ -67,10 +70,26 @@ class Photo:
 
     def open(self, size: int) -> Image.Image:
         """The decoded picture, with the detail that an input of `size` pixels needs."""
+        pictures = _decoded.get({})
+        if (self.digest, size) not in pictures:
+            pictures[self.digest, size] = decode(self.path, size, self._content())
+        return pictures[self.digest, size]
+
+    def _content(self) -> bytes:
         content = self.path.read_bytes() if self.path.is_file() else b""
         if hashlib.sha256(content).hexdigest() != self.digest:
             raise PhotoChangedError(f"{self.path} changed during the run. Put it back, or start a new run.")
-        return decode(self.path, size, content)
+        return content
+
+
+@contextmanager
+def decoding_once() -> Iterator[None]:
+    """A scope in which this thread decodes each photo once. Callers must not change the pictures."""
+    token = _decoded.set({})
+    try:
+        yield
+    finally:
+        _decoded.reset(token)
 
 
 @dataclass(frozen=True)

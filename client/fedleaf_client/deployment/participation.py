@@ -16,6 +16,7 @@ from fedleaf_client.deployment.settings import LabSettings
 from fedleaf_client.export.exporter import Exporter
 from fedleaf_client.finalisation import MODEL_FILE, OUTCOME_FILE
 from fedleaf_client.models.pretrained import checked_recipe
+from fedleaf_client.training.cache import FEATURES_FOLDER
 from fedleaf_client.training.features import BackbonePool, FeatureExtractor
 from fedleaf_common.config.ensemble_spec import spec_for
 from fedleaf_common.config.recipe import Recipe
@@ -48,7 +49,7 @@ def prepare(
     for note in photos.dataset.notes[len(dataset.notes) :]:
         progress.note(f"  {note}")
     progress.note(f"Loading {', '.join(spec.backbones)}")
-    backbone_pool = BackbonePool(settings.for_run(briefing), home.path / "cache", progress)
+    backbone_pool = BackbonePool(settings.for_run(briefing), home.path / FEATURES_FOLDER, progress)
     trainer = build.build_trainer(photos.dataset, spec, backbone_pool, seed_name=lab_name(dataset.root))
     extractor = trainer.extractor
     season.set_up(current, briefing, extractor.plan, recipe, extractor.digests, photos, begun=begun)
@@ -85,7 +86,7 @@ def publish(home: Home, current: Season, progress: Progress) -> Results:
         files.write_atomically(report, render(results).encode())
     files.write_atomically(home.path / _REPORT_FILE, report.read_bytes())
     files.write_atomically(top, (current.folder / RESULTS_FILE).read_bytes())
-    shutil.rmtree(home.path / "cache", ignore_errors=True)
+    shutil.rmtree(home.path / "cache", ignore_errors=True)  # Left by an unfinished run of 0.3.0 or earlier.
     return results
 
 

@@ -28,14 +28,21 @@ def sealed(model: "onnx.ModelProto", metadata: Metadata) -> bytes:
     return bytes(graph + end.SerializeToString())
 
 
+def session_of(model: Path | bytes, threads: int = 0) -> onnxruntime.InferenceSession:
+    """A session on the CPU, with so many threads or else one for each core. They do not spin between photos."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
 def open_model(path: Path) -> tuple[onnxruntime.InferenceSession, Metadata]:
     """The session and the metadata of a model file that is whole."""
     if not path.is_file():
         raise FedleafError(f"There is no model file at {path}. A run leaves one at RUN/labs/<lab>/model.onnx.")
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = session_of(path)
     except Exception as error:  # onnxruntime's errors share no narrower base class
         raise FedleafError(
             f"{path} is damaged or is no fedleaf model. {_REMEDY} If a newer fedleaf made it, upgrade."

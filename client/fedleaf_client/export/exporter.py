@@ -1,49 +1,75 @@
-"""The fused ensemble as one ONNX file, checked against PyTorch before it is kept."""
+"""The fused ensemble as one ONNX file, checked against what training computed before it is kept."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fedleaf_client.data.dataset import Photo
 from fedleaf_client.diagnosis import model_file
 from fedleaf_client.diagnosis.metadata import OUTPUTS, PREPARED_INPUT, Metadata
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble.members import Ensemble
-from fedleaf_client.export import heat_cells, tracing
+from fedleaf_client.export import heat_cells, joining
 from fedleaf_client.export.graph import Branch, Graph, Junction, Tap
 from fedleaf_client.export.outputs import OutputModule
-from fedleaf_client.imaging.views import PLAIN
-from fedleaf_client.models import partial_layers
+from fedleaf_client.imaging.views import View
+from fedleaf_client.models import partial_layers, tracing
+from fedleaf_client.models.backbone import Backbone
+from fedleaf_client.models.trunk_graph import TrunkGraph, giving
+from fedleaf_client.training.features import FeatureExtractor
 from fedleaf_client.training.trainer import Offsets
 from fedleaf_common.arrays import Floats, Pixels
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.protocol.messages import array_digest
 from fedleaf_common.storage import files
 
 TOLERANCE = 1e-3
-_CHECK_PHOTOS = 3
+_CHECK_PHOTOS = 2
+
+
+class _Modules(NamedTuple):
+    """A graph's modules: a branch for each tap, and the head on all their outputs."""
+
+    branches: list[Branch]
+    head: nn.Module
+
+    def probabilities(self, pixels: Sequence[Tensor], features: Sequence[Tensor] = ()) -> Floats:
+        """PyTorch's probabilities for each branch's pixels, or for its trunk's output if `features` gives that.
+
+        They do not depend on the heat map's cells, so each cell is given the whole photo's embedding.
+        """
+        values = []
+        for place, branch in enumerate(self.branches):
+            with giving({branch.backbone.trunk: features[place]} if features else {}):
+                embedding, signature = branch([pixels[place]])
+            values += [embedding.expand(-1, 1 + heat_cells.CELLS, -1), signature]
+        return np.asarray(self.head(values)[0].numpy())
 
 
 class Exporter:
-    """The writer of labs' models. Labs that export the same backbones one after another share their graphs."""
+    """The writer of labs' models. They share the graphs of their trunks. `tried` have passed the trial export."""
 
     def __init__(self) -> None:
-        self._last: dict[object, onnx.ModelProto] = {}
+        self._trunks: dict[tuple[Backbone, int], tuple[TrunkGraph, onnx.GraphProto]] = {}
+        self.tried: set[Backbone] = set()
 
     def export(self, path: Path, ensemble: Ensemble, graph: Graph, answer: OutputModule, metadata: Metadata) -> float:
         """Write the model. Returns the largest gap in probability between it and training, on a few photo files."""
         trainer = ensemble.trainer
-        check = trainer.dataset.on("train")[:_CHECK_PHOTOS]
+        check = [*trainer.dataset.on("test"), *trainer.dataset.on("train")][:_CHECK_PHOTOS]
         if prepared := graph.transforms.get(PREPARED_INPUT):
             metadata = metadata.model_copy(update={"preparation": prepared.preparation})
-        pixels = {
-            name: np.stack([transform.pixels(p, PLAIN) for p in check]) for name, transform in graph.transforms.items()
-        }
-        model, expected = self.convert(graph, answer, ensemble.state.offsets, pixels, trainer.extractor.hardware.device)
+        sides = {name: transform.preparation.size for name, transform in graph.transforms.items()}
+        features = [_features(trainer.extractor, graph, tap, check) for tap in graph.taps]
+        with _modules_of(graph, answer, ensemble.state.offsets, trainer.extractor.hardware.device) as modules:
+            model = self._joined(graph.taps, modules, sides)
+            blank = [torch.zeros(len(check), sides[tap.input], sides[tap.input], 3) for tap in graph.taps]
+            expected = modules.probabilities(blank, features)
         unchecked = path.with_name(f".{path.name}.unchecked")
         files.write_atomically(unchecked, model_file.sealed(model, metadata))
         exported = Model(unchecked)
@@ -57,35 +83,64 @@ class Exporter:
     def convert(
         self, graph: Graph, answer: OutputModule, offsets: Offsets, pixels: Mapping[str, Pixels], device: torch.device
     ) -> tuple[onnx.ModelProto, Floats]:
-        """The ONNX graph, and PyTorch's probabilities for each input's `pixels`."""
-        with ExitStack() as scopes:
-            backbones = {tap.name: tap.backbone for tap in graph.taps}
-            models = {name: scopes.enter_context(backbone.using(offsets[name])) for name, backbone in backbones.items()}
-            branches = [Branch(tap, models[tap.name]) for tap in graph.taps]
-            head = nn.Sequential(Junction(graph.taps, models, graph.unplaced), answer)
-            modules = nn.ModuleList([*branches, head])
-            scopes.callback(modules.to, device)
-            modules.eval().cpu()  # A GPU's float32 differs too much from onnxruntime's.
-            with partial_layers.merged(modules), heat_cells.with_cells(modules), torch.no_grad():
-                parts, values = self._traced_branches(graph.taps, branches, offsets, pixels)
-                between = [f"value{place}" for place in range(len(values))]
-                return tracing.joined(parts, tracing.traced(head, values, between, OUTPUTS)), head(values)[0].numpy()
+        """The ONNX graph, and PyTorch's probabilities for each input's `pixels`, which may be any pictures."""
+        sides = {name: pictures.shape[1] for name, pictures in pixels.items()}
+        with _modules_of(graph, answer, offsets, device) as modules:
+            model = self._joined(graph.taps, modules, sides)
+            return model, modules.probabilities([torch.from_numpy(pixels[tap.input]) for tap in graph.taps])
 
-    def _traced_branches(
-        self, taps: Sequence[Tap], branches: Sequence[Branch], offsets: Offsets, pixels: Mapping[str, Pixels]
-    ) -> tuple[list[tuple[str, onnx.ModelProto]], list[torch.Tensor]]:
-        """Each branch's graph with the name of its input, and all their outputs for `pixels`."""
-        parts = []
-        values = []
-        graphs: dict[object, onnx.ModelProto] = {}
-        for tap, branch in zip(taps, branches, strict=True):
-            example = [torch.from_numpy(pixels[tap.input])]
-            values += [value.clone() for value in branch(example)]  # A view of another would be traced as that one.
-            key = (tap.backbone, tap.own_tail, example[0].shape[1:], array_digest(offsets[tap.name]))
-            architecture = f"{tap.backbone.member.digest} {tap.backbone.pin.digest}"
-            graphs[key] = self._last.get(key) or tracing.traced_once(
-                branch, example, ["pixels"], ["embedding", "signature"], architecture
-            )
-            parts.append((tap.input, graphs[key]))
-        self._last = graphs
-        return parts, values
+    def backbone_graphs(self, tap: Tap, branch: Branch, side: int) -> joining.BackboneGraphs:
+        """The graphs of a tap, with the present weights of its `branch`."""
+        if (tap.backbone, side) not in self._trunks:
+            trunk = TrunkGraph(branch.backbone, side)
+            self._trunks[tap.backbone, side] = trunk, trunk.graph() if trunk.parts else onnx.GraphProto()
+        trunk, trunk_graph = self._trunks[tap.backbone, side]
+        with partial_layers.merged(branch), heat_cells.with_cells(branch):
+            rest = tracing.graph_of(_AfterParts(branch, trunk.parts), trunk.example, ["embedding", "signature"])
+        return joining.BackboneGraphs(tap.input, trunk_graph, rest)
+
+    def _joined(self, taps: Sequence[Tap], modules: _Modules, sides: Mapping[str, int]) -> onnx.ModelProto:
+        backbones = [
+            self.backbone_graphs(tap, branch, sides[tap.input])
+            for tap, branch in zip(taps, modules.branches, strict=True)
+        ]
+        ports = [port for backbone in backbones for port in backbone.rest.output]
+        example = {f"value{place}": tracing.example_for(port) for place, port in enumerate(ports)}
+        return joining.joined(backbones, tracing.graph_of(modules.head, example, OUTPUTS, resizable=True))
+
+
+class _AfterParts(nn.Module):
+    """A branch that is given the output of its trunk's parts, after the pixels."""
+
+    def __init__(self, branch: Branch, parts: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.branch = branch
+        self.parts = list(parts.values())
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        pixels, *maps = inputs
+        with giving({part: output.clone() for part, output in zip(self.parts, maps, strict=True)}):
+            outputs: list[Tensor] = self.branch([pixels])
+        return outputs
+
+
+@contextmanager
+def _modules_of(graph: Graph, answer: OutputModule, offsets: Offsets, device: torch.device) -> Iterator[_Modules]:
+    """A graph's modules at some offsets, without gradients. They are on the CPU meanwhile, and then on `device`."""
+    with ExitStack() as scopes:
+        backbones = {tap.name: tap.backbone for tap in graph.taps}
+        models = {name: scopes.enter_context(backbone.using(offsets[name])) for name, backbone in backbones.items()}
+        branches = [Branch(tap, models[tap.name]) for tap in graph.taps]
+        head = nn.Sequential(Junction(graph.taps, models, graph.unplaced), answer)
+        everything = nn.ModuleList([*branches, head])
+        scopes.callback(everything.to, device)
+        everything.eval().cpu()
+        with torch.no_grad():
+            yield _Modules(branches, head)
+
+
+def _features(extractor: FeatureExtractor, graph: Graph, tap: Tap, photos: Sequence[Photo]) -> Tensor:
+    """The trunk output by which training scored some photos."""
+    return extractor.features(
+        tap.name, [View(graph.transforms[tap.input], photo, exact=True) for photo in photos]
+    ).cpu()

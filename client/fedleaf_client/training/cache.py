@@ -1,87 +1,60 @@
-"""Trunk output on the device or on disk, so that a photo's view passes through each trunk once."""
+"""Trunk output in memory and on disk, so that a photo's view passes through each trunk once."""
 
-import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from fedleaf_common.storage import files
+from fedleaf_client.training.device import Hardware
+from fedleaf_common.storage.disk_cache import DiskCache
+
+FEATURES_FOLDER = "features"
+"""The cache's folder, in the user's cache folder or in a lab's home."""
+FILE_NAME = "features.sqlite"
 
 
 class TrunkCache:
     """A bounded store that never changes a result: what does not fit, or comes back damaged, is computed again.
 
-    It never takes the last of a disk, and gives space back when something else does. The first entries stay where they
-    were computed, and never reach the disk: as many bytes as `device_bytes` allows when the first one comes.
+    Entries go to the disk, where later runs find them. The first ones are also held on the device, as far as the
+    hardware has room when the first one comes. A CPU holds only vectors: maps are large, and the system caches files.
     """
 
-    def __init__(self, folder: Path, limit_bytes: int, device_bytes: Callable[[], int], sharers: int = 1) -> None:
-        """`sharers` counts the processes that divide the disk's limit among them."""
-        self._folder = folder
-        self._device_bytes = device_bytes
+    def __init__(self, folder: Path, limit_bytes: int, hardware: Callable[[], Hardware]) -> None:
+        self.disk = DiskCache(folder / FILE_NAME, limit_bytes)
+        self._hardware = hardware
         self._held: dict[str, Tensor] = {}
-        self._room = (limit_bytes - sum(path.stat().st_size for path in self._stored())) // sharers
-        self._disk_full = self._room <= 0
-        self.make_way()
 
     @cached_property
     def _device_room(self) -> int:
-        return self._device_bytes()
+        return self._hardware().cache_bytes()
 
-    @property
-    def full(self) -> bool:
-        """Whether nothing more can be stored."""
-        return self._disk_full and not self._device_room
+    def has_room(self, like: Tensor) -> bool:
+        """Whether an entry of this shape and type can still be stored."""
+        return not self.disk.full or self._can_hold(like)
 
-    def has(self, key: str) -> bool:
-        """Whether an entry is stored, though it may prove damaged."""
-        return key in self._held or self._path(key).exists()
+    def absent(self, keys: Collection[str]) -> set[str]:
+        """The keys that are not stored. The others are kept for this run, though one may prove damaged."""
+        not_held = {key for key in keys if key not in self._held}
+        return not_held - self.disk.claim(not_held)
 
-    def get(self, key: str) -> Tensor | None:
-        """An entry, or None if it is absent or damaged."""
-        if key in self._held:
-            return self._held[key]
-        try:
-            data = self._path(key).read_bytes()
-        except OSError:
-            return None
-        with suppress(SafetensorError, KeyError):
-            stored = safetensors.torch.load(data)
-            if stored["crc32"].item() == _checksum(key, stored["features"]):
-                return stored["features"]
-        with suppress(OSError):
-            self._path(key).unlink()
-            self._room += len(data)
-            self._disk_full = False
-        return None
+    def get(self, keys: Collection[str], like: Tensor) -> dict[str, Tensor]:
+        """The entries that are stored and whole. All have the shape and type of `like`."""
+        found = {key: self._held[key] for key in keys if key in self._held}
+        if not_held := [key for key in keys if key not in found]:
+            self.disk.make_way()
+            for key, data in self.disk.get(not_held).items():
+                found[key] = self._hold(key, torch.frombuffer(bytearray(data), dtype=like.dtype).view(like.shape))
+        return found
 
-    def put(self, key: str, features: Tensor) -> None:
-        """Store an entry, if there is room for it."""
-        if features.nbytes <= self._device_room:
-            self._held[key] = features.clone(memory_format=torch.contiguous_format)
-            self._device_room -= features.nbytes
-            return
-        self._device_room = 0
-        if self._disk_full:
-            return
-        features = features.cpu().contiguous()
-        data = safetensors.torch.save({"features": features, "crc32": torch.tensor(_checksum(key, features))})
-        path = self._path(key)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._disk_full = len(data) > min(self._room, files.spare_bytes(self._folder))
-            if not self._disk_full:
-                self._room -= path.write_bytes(data)
-        except OSError:
-            self._disk_full = True
-            with suppress(OSError):
-                path.unlink()
+    def put(self, entries: Mapping[str, Tensor]) -> None:
+        """Store entries, as far as there is room."""
+        for key, features in entries.items():
+            self._hold(key, features)
+        if not self.disk.full:
+            self.disk.put({key: to_bytes(features) for key, features in entries.items()})
 
     def leave_device(self) -> bool:
         """Give the device's memory back for good. Returns whether the cache held any."""
@@ -90,28 +63,18 @@ class TrunkCache:
         self._device_room = 0
         return held
 
-    def make_way(self) -> None:
-        """Delete the newest entries, which are the least used, while the cache is over its limit or the disk short."""
-        with suppress(OSError):
-            owed = -min(self._room, files.spare_bytes(self._folder))
-            if owed <= 0:
-                return
-            for path in sorted(self._stored(), key=lambda path: -path.stat().st_mtime):
-                size = path.stat().st_size
-                self._disk_full = True
-                path.unlink()
-                self._room += size
-                owed -= size
-                if owed <= 0:
-                    return
+    def _can_hold(self, features: Tensor) -> bool:
+        is_worth_it = features.ndim == 1 or self._hardware().device.type != "cpu"
+        return is_worth_it and features.nbytes <= self._device_room
 
-    def _stored(self) -> list[Path]:
-        return list(self._folder.rglob("*.safetensors"))
-
-    def _path(self, key: str) -> Path:
-        return self._folder / f"{key}.safetensors"
+    def _hold(self, key: str, features: Tensor) -> Tensor:
+        """Keep a copy on the device if it fits. Returns that copy, or else the features as they came."""
+        if key not in self._held and self._can_hold(features):
+            self._held[key] = features.to(self._hardware().device, copy=True, memory_format=torch.contiguous_format)
+            self._device_room -= features.nbytes
+        return self._held.get(key, features)
 
 
-def _checksum(key: str, features: Tensor) -> int:
-    described = zlib.crc32(f"{key} {features.dtype} {tuple(features.shape)}".encode())
-    return zlib.crc32(features.flatten().view(torch.uint8).numpy().data, described)
+def to_bytes(features: Tensor) -> bytes:
+    """A tensor's values, row by row."""
+    return features.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()

@@ -1,6 +1,7 @@
 """Where training runs, and in which precision."""
 
 import gc
+import os
 import warnings
 from dataclasses import dataclass
 
@@ -8,6 +9,9 @@ import torch
 
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
+
+_CPU_CACHE_BYTES = 500 * 10**6
+_MAX_THREADS_FOR_GPU = 16
 
 
 @dataclass(frozen=True)
@@ -22,12 +26,19 @@ class Hardware:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16 and not exact)
 
     def cache_bytes(self) -> int:
-        """The room for trunk output on the device: half of what a GPU has free, and none on a CPU."""
+        """The room for trunk output on the device: half of what a GPU has free, or a fixed part of a CPU's memory."""
         if self.device.type != "cuda":
-            return 0
+            return _CPU_CACHE_BYTES
         gc.collect()  # An earlier run of a comparison may still hold its cache.
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info()[0] // 2
+
+    @property
+    def threads(self) -> int:
+        """How many photos to work on at once: as many as PyTorch has threads, or for a GPU one on each core."""
+        if self.device.type == "cuda":
+            return min(os.cpu_count() or 1, _MAX_THREADS_FOR_GPU)
+        return torch.get_num_threads()
 
     def __str__(self) -> str:
         return f"{self.device.type} in {str(self.dtype).removeprefix('torch.')}"

@@ -2,20 +2,24 @@
 
 import gc
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fedleaf_client.imaging.views import View
 from fedleaf_client.models import pooling
 from fedleaf_client.models.backbone import Backbone
+from fedleaf_client.training import passes
 from fedleaf_client.training.cache import TrunkCache
 from fedleaf_client.training.device import Hardware, is_out_of_memory, pick_hardware
+from fedleaf_client.training.passes import Output
+from fedleaf_client.training.trunks import Trunk, TrunkRunner
 from fedleaf_common.arrays import Floats
 from fedleaf_common.config.ensemble_spec import EnsembleSpec
 from fedleaf_common.config.recipe import MemberRecipe
@@ -25,15 +29,15 @@ from fedleaf_common.protocol.messages import array_digest
 
 T = TypeVar("T")
 
-_TRUNK_BATCH = {"cpu": 4, "cuda": 16}
-"""The views in a trunk's batch. It is padded to this many, since kernels round differently at other sizes."""
 _SCORING_BATCH = 32
-_REMEMBERED = 12
+_STORED_TOGETHER = 64
+_REMEMBERED_BYTES = 100 * 10**6
 
 
 class _Projected(NamedTuple):
     """What decides the result of `FeatureExtractor.projected`."""
 
+    backbone: Backbone
     offset_digest: str
     views_digest: str
 
@@ -47,13 +51,15 @@ class _Moments(NamedTuple):
 class BackbonePool:
     """One copy of each backbone, however many labs use it."""
 
-    def __init__(self, settings: Settings, cache_folder: Path, progress: Progress, sharers: int = 1) -> None:
-        """`sharers` counts the processes that divide the disk cache among them."""
+    def __init__(self, settings: Settings, cache_folder: Path, progress: Progress) -> None:
         self.settings = settings
         self.hardware = pick_hardware(settings.device, progress, bfloat16=settings.bfloat16)
-        self.cache = TrunkCache(cache_folder, int(settings.cache_gb * 1e9), self.hardware.cache_bytes, sharers)
+        self.cache = TrunkCache(cache_folder, int(settings.cache_gb * 1e9), lambda: self.hardware)
+        if not self.cache.disk.is_usable:
+            progress.warn(f"{cache_folder} cannot be written, so photos may pass through the backbones many times.")
         self._results: dict[_Projected | _Moments, Floats] = {}
         self._backbones: dict[tuple[str, MemberRecipe], Backbone] = {}
+        self._trunks: dict[Backbone, Trunk] = {}
         self._progress = progress
 
     def backbone(self, name: str, member: MemberRecipe) -> Backbone:
@@ -61,14 +67,19 @@ class BackbonePool:
         member = member.model_copy(update={"layers": None})
         if (name, member) not in self._backbones:
             self._backbones[name, member] = backbone = Backbone(member, self.settings.weights)
+            self._trunks[backbone] = Trunk(backbone)
             self.within_memory(lambda: backbone.move_to(self.hardware.device))
         return self._backbones[name, member]
 
+    def runner(self, backbone: Backbone, side: int, *, exact: bool) -> TrunkRunner:
+        """The way to a backbone's trunk output on the present hardware, for pictures of one side."""
+        return self._trunks[backbone].runner(self.hardware, side, exact=exact)
+
     def remembered(self, question: _Projected | _Moments, compute: Callable[[], Floats]) -> Floats:
-        """One of the last few results, or else a new one. Labs that are parts of one site share their test photos."""
+        """A recent result, or else a new one. Labs that are parts of one site share their test photos."""
         result = self._results.pop(question) if question in self._results else compute()
         self._results[question] = result
-        if len(self._results) > _REMEMBERED:
+        while sum(kept.nbytes for kept in self._results.values()) > _REMEMBERED_BYTES:
             del self._results[next(iter(self._results))]
         return result
 
@@ -108,41 +119,34 @@ class FeatureExtractor:
         """Where the backbones are now."""
         return self._backbone_pool.hardware
 
-    @property
-    def _batch(self) -> int:
-        return _TRUNK_BATCH[self.hardware.device.type]
-
     def prepare(self, views: Sequence[View], advance: Callable[[], None]) -> None:
-        """Cache views for every trunk that sees them while there is room, decoding and augmenting each once."""
-        for batch in self._batches(views):
-            self.within_memory(partial(self._store, batch))
-            for _ in batch:
+        """Cache views for every trunk that sees them while there is room. `advance` is called once for each view."""
+        unreported = set(views)
+
+        def report(view: View) -> None:
+            if view in unreported:
+                unreported.remove(view)
                 advance()
 
-    def _store(self, views: Sequence[View]) -> None:
-        for batch in self._batches(views):  # A batch for the GPU makes several for the CPU.
-            if not self._cache.full and (names := self._lacking(batch)):
-                pixels = self._pixels(batch)
-                for name in names:
-                    self._compute(name, batch, pixels)
+        self.within_memory(partial(self._store, views, report))
+        for _ in unreported:
+            advance()
 
     def uncached(self, views: Sequence[View]) -> list[View]:
-        """The distinct views that `prepare` has yet to store."""
-        distinct = {(view.transform, view.photo.digest, view.number, view.exact): view for view in views}.values()
-        return [view for view in distinct if self._lacking([view])]
+        """The distinct views that `prepare` has yet to store. What is cached of the others stays for this run."""
+        return self.within_memory(lambda: list(self._lacking(views)))
 
     def features(self, name: str, views: Sequence[View]) -> Tensor:
-        """One trunk's output for a batch, on the device. A view that is new is cached for the other trunks too."""
-        self._cache.make_way()
-        found = {view: kept for view in views if (kept := self._cache.get(self._key(name, view))) is not None}
-        missing = [view for view in views if view not in found]
-        for batch in self._batches(missing):
-            pixels = self._pixels(batch)
-            found.update(zip(batch, self._compute(name, batch, pixels), strict=True))
-            if not self._cache.full:
-                for other in self._lacking(batch):
-                    self._compute(other, batch, pixels)
-        rows = [found[view] for view in views]
+        """One trunk's output for a batch of like views, on the device. New views are cached for all their trunks."""
+        runner = self._runner(name, views[0])
+        keys = [_key(runner, view) for view in views]
+        found = self._cache.get(keys, runner.like)
+        if missing := list({key: view for key, view in zip(keys, views, strict=True) if key not in found}.values()):
+            lacking = self._lacking(missing)
+            work = {view: list(dict.fromkeys([runner, *lacking.get(view, ())])) for view in missing}
+            for stored in self._computed(work):
+                found |= {_key(output.runner, output.view): output.features for output in stored}
+        rows = [found[key] for key in keys]
         if len({row.device for row in rows}) > 1:
             rows = [row.to(self.hardware.device) for row in rows]
         stacked = torch.stack(rows).to(self.hardware.device)
@@ -150,6 +154,8 @@ class FeatureExtractor:
 
     def mapped(self, name: str, views: Sequence[View], apply: Callable[[Tensor], Tensor]) -> Floats:
         """The result of `apply` on a trunk's output, worked out in batches and without gradients."""
+        if views[0].exact:  # These may be new, and threads work further ahead on all of them than on a batch.
+            self._store(views, lambda view: None)
         batches = (views[start : start + _SCORING_BATCH] for start in range(0, len(views), _SCORING_BATCH))
         with torch.no_grad():
             return torch.cat([apply(self.features(name, batch)) for batch in batches]).cpu().numpy()
@@ -163,7 +169,8 @@ class FeatureExtractor:
 
         if not views[0].exact:
             return compute()
-        return self._backbone_pool.remembered(_Projected(array_digest(offset), self._digest(name, views)), compute)
+        question = _Projected(self.backbones[name], array_digest(offset), self._digest(name, views))
+        return self._backbone_pool.remembered(question, compute)
 
     def moments(self, name: str, views: Sequence[View]) -> Floats:
         """The mean and the deviation of each channel of a trunk's output."""
@@ -176,42 +183,43 @@ class FeatureExtractor:
         return self._backbone_pool.remembered(_Moments(self._digest(name, views)), compute)
 
     def _digest(self, name: str, views: Sequence[View]) -> str:
-        return hashlib.sha256(" ".join(self._key(name, view) for view in views).encode()).hexdigest()
+        runner = self._runner(name, views[0])
+        return hashlib.sha256(" ".join(_key(runner, view) for view in views).encode()).hexdigest()
 
-    def _lacking(self, views: Sequence[View]) -> list[str]:
-        return [
-            n for n in views[0].transform.backbones if not all(self._cache.has(self._key(n, view)) for view in views)
-        ]
+    def _runner(self, name: str, view: View) -> TrunkRunner:
+        return self._backbone_pool.runner(self.backbones[name], view.transform.preparation.size, exact=view.exact)
 
-    def _batches(self, views: Sequence[View]) -> Iterator[list[View]]:
-        for kind in dict.fromkeys((view.transform, view.exact) for view in views):
-            alike = [view for view in views if (view.transform, view.exact) == kind]
-            size = self._batch
-            yield from (alike[start : start + size] for start in range(0, len(alike), size))
+    def _lacking(self, views: Sequence[View]) -> dict[View, list[TrunkRunner]]:
+        """For each view, the trunks whose output is not cached but could be. No output is listed twice."""
+        wanted: dict[str, tuple[View, TrunkRunner]] = {}
+        for view in views:
+            for name in view.transform.backbones:
+                runner = self._runner(name, view)
+                wanted.setdefault(_key(runner, view), (view, runner))
+        absent = self._cache.absent(wanted)
+        lacking: dict[View, list[TrunkRunner]] = {}
+        for key, (view, runner) in wanted.items():
+            if key in absent and self._cache.has_room(runner.like):
+                lacking.setdefault(view, []).append(runner)
+        return lacking
 
-    def _pixels(self, views: Sequence[View]) -> Tensor:
-        size = views[0].transform.preparation.size
-        pixels = np.zeros((self._batch, size, size, 3), np.uint8)
-        pixels[: len(views)] = [view.transform.pixels(view.photo, view.number) for view in views]
-        return torch.from_numpy(pixels).to(self.hardware.device)
+    def _store(self, views: Sequence[View], report: Callable[[View], None]) -> None:
+        """Cache what is lacking of some views, until there is no more room."""
+        with closing(self._computed(self._lacking(views))) as lots:
+            for lot in lots:
+                for output in lot:
+                    report(output.view)
+                if not any(self._cache.has_room(output.runner.like) for output in lot):
+                    return
 
-    def _compute(self, name: str, views: Sequence[View], pixels: Tensor) -> list[Tensor]:
-        """Run a trunk and cache its output. Maps are kept with their channels last, as the tail reads them."""
-        exact = views[0].exact
-        with torch.no_grad(), self.hardware.autocast(exact=exact):
-            output = self.backbones[name].trunk_output(pixels)[: len(views)]
-        output = output.to(torch.float32 if exact else self.hardware.dtype)
-        rows = list(output.permute(0, 2, 3, 1) if output.ndim == 4 else output)
-        for view, row in zip(views, rows, strict=True):
-            self._cache.put(self._key(name, view), row)
-        return rows
-
-    def _key(self, name: str, view: View) -> str:
-        prefix = _prefix(self.digests[name], self.hardware)
-        key = f"{prefix}/{view.photo.digest}-{view.transform.key(view.number)}"
-        return f"{key}-exact" if view.exact else key
+    def _computed(self, work: Mapping[View, Sequence[TrunkRunner]]) -> Generator[list[Output], None, None]:
+        """Run trunks, and cache their output. It comes in the lots in which it is stored."""
+        with closing(passes.outputs_of(work, self.hardware.threads)) as outputs:
+            while lot := list(islice(outputs, _STORED_TOGETHER)):
+                self._cache.put({_key(output.runner, output.view): output.features for output in lot})
+                yield lot
 
 
-@cache
-def _prefix(backbone_digest: str, hardware: Hardware) -> str:
-    return hashlib.sha256(f"{backbone_digest} {hardware}".encode()).hexdigest()[:16]
+def _key(runner: TrunkRunner, view: View) -> str:
+    """A name for all that decides a trunk's output."""
+    return f"{runner.identity}/{view.photo.digest}-{view.transform.key(view.number)}"

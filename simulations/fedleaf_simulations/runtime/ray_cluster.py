@@ -21,6 +21,7 @@ from flwr.serverapp import Grid, ServerApp
 from huggingface_hub.constants import HF_HOME
 from platformdirs import user_cache_path
 
+from fedleaf_client.data.scanning import cache_folder
 from fedleaf_common.errors import FedleafError
 
 
@@ -55,6 +56,7 @@ def connected(address: str | None) -> Iterator[list[dict[str, float]]]:
             "HOME": home,
             "USERPROFILE": home,
             "HF_HOME": HF_HOME,
+            "FEDLEAF_CACHE": str(cache_folder()),
             "XDG_CACHE_HOME": str(user_cache_path()),
             "PYTHONPATH": os.pathsep.join(sys.path),
             "FLWR_LOG_LEVEL": "ERROR",
