@@ -68,14 +68,16 @@ def test_with_only_trusted_peers_a_lab_offers_itself_to_none_that_it_has_not_ver
     briefing = RunConfig(run_id="0" * 32, rounds=1, seed=0, recipe=load_recipe(recipe), continued=False)
     standing = LabStatus(lab="north", briefing=briefing, begun=False, finished=False)
 
-    def open_a_sum(connection, invite, home, dataset, settings, progress, **_):
+    def open_a_sum(lab, **_):
         current = season.season_for(home.runs, briefing)
-        grid = InProcessGrid(participation.prepare(home, current, standing, dataset, settings, progress), [11])
+        grid = InProcessGrid(
+            participation.prepare(home, current, standing, lab.dataset, lab.settings, Progress()), [11]
+        )
         request = messages.Open(sum_id="1", keys=KEYS)
         (reply,) = grid.send_and_receive([Message(wire.pack(request), 11, request.message_type)])
         raise FedleafError(f"distrusted: {', '.join(wire.unpack(messages.Offered, reply.content).distrusted)}.")
 
-    monkeypatch.setattr(join, "_take_part", open_a_sum)
+    monkeypatch.setattr(join._Member, "take_part", open_a_sum)
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
     Site(tmp_path).init("north")
     photos = make_lab(tmp_path / "photos", CLASSES[:2], train=2, test=1)

@@ -89,7 +89,7 @@ def test_revoking_stops_a_connected_lab_and_an_unused_invite(site):
     for lab in ("faulty", "unused"):
         assert cli("server", "revoke", site.server.path, lab).returncode == 0
     assert refusal(node.receive) == Refusal.REVOKED
-    site.process.until("Lab faulty has left")
+    site.process.until("Lab faulty is revoked")
     assert "revoked or replaced" in refused_join(site, "unused")
 
 

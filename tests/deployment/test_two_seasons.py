@@ -88,8 +88,14 @@ def test_the_labs_end_with_the_simulations_models_despite_the_kills(first, recip
     assert "SuperLink stopped. Starting it again" in first.server_output
 
 
-def test_a_lab_listens_nowhere_and_the_link_only_on_loopback(first):
-    assert first.ports == [[], ["0100007F"], ["0100007F"]]
+def test_a_lab_listens_nowhere_and_the_link_and_the_status_page_only_on_loopback(first):
+    assert first.ports == [[], ["0100007F", "0100007F"], ["0100007F"]]
+
+
+def test_both_sides_show_the_round_with_the_summed_score_and_a_finished_lab_has_not_left(first):
+    assert f"Round {ROUNDS} of {ROUNDS}. Summed validation accuracy after round {ROUNDS - 2}: " in first.outputs["east"]
+    assert f"Round {ROUNDS} of {ROUNDS} is done. Summed validation accuracy after round" in first.server_output
+    assert "has left" not in first.server_output.partition(f"Round {ROUNDS} of {ROUNDS} is done")[2]
 
 
 def test_a_near_miss_with_the_agreed_list_is_shown_on_joining_and_in_the_results(first):
@@ -184,6 +190,13 @@ def test_a_late_lab_takes_the_place_of_one_revoked_in_mid_run(second):
     summed = [summary.summed[f"projection/{MOBILENET}"] for summary in second.summary.rounds]
     assert (summed[0], summed[-1]) == (["east", "north", "west"], ["north", "south", "west"])
     assert [lab.finished for lab in second.summary.labs.values()] == [False, True, True, True]
+
+
+def test_the_reports_show_the_work_of_a_revoked_lab_in_both_seasons(second):
+    assert second.summary.labs["east"].runs == [1, 2]
+    assert second.summary.lineage.model_dump(mode="json") == second.site.results("south")["lineage"]
+    for report in (second.site.home("south") / "report.html", second.site.server.path / "report.html"):
+        assert f"east ({ROUNDS} rounds)" in report.read_text()
 
 
 def test_a_backbone_that_one_lab_holds_stays_local_and_both_reports_say_so(second):

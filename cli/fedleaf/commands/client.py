@@ -1,14 +1,12 @@
 """`fedleaf client`: a lab's commands."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
-from fedleaf.commands import output
+from fedleaf.commands import consent, output
 from fedleaf.commands.options import (
     Alone,
     Config,
@@ -24,6 +22,7 @@ from fedleaf.commands.options import (
 from fedleaf_common.config.settings import given_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
+from fedleaf_common.reports.server_wording import NOT_RECALLED
 
 app = group("Take part in a federation as a lab.")
 
@@ -43,6 +42,12 @@ def join(
     allow_two_labs: Annotated[bool | None, Option("--allow-two-labs", help="Accept sums with one other lab.")] = None,
     only_trusted_peers: Annotated[
         bool | None, Option("--only-trusted-peers/--pin-new-peers", help="Accept no peer before `client trust`.")
+    ] = None,
+    all_classes: Annotated[
+        bool | None, Option("--all-classes/--own-classes", help="Also learn the agreed classes that this lab lacks.")
+    ] = None,
+    own_names: Annotated[
+        bool | None, Option("--own-names", help="Train even if no class is on the agreed list.")
     ] = None,
     next_season: Annotated[bool, Option("--next-season", help="Wait for a new run if the last is complete.")] = False,
     alone: Alone = None,
@@ -68,15 +73,42 @@ def join(
             epsilon=epsilon,
             allow_two_labs=allow_two_labs,
             only_trusted_peers=only_trusted_peers,
+            all_classes=all_classes,
+            own_names=own_names,
             alone=alone,
             weights=weights,
             device=device,
         )
         if no_epsilon:
             given["epsilon"] = None
-        ask = _wants_local_heads if sys.stdin.isatty() and sys.stderr.isatty() else None
-        joined = join(invite, photos, Home(home), given, Progress(), next_season=next_season, wants_local_heads=ask)
+        confirm = consent.confirm if consent.can_ask() else None
+        joined = join(invite, photos, Home(home), given, Progress(), next_season=next_season, confirm=confirm)
     output.show_lab(joined.results, home, joined.folder)
+
+
+@app.command()
+def leave(
+    home: HomeFolder,
+    invite: Annotated[
+        Path | None, Option(metavar="FILE", help="The lab's invite, if the home lacks the server's address.")
+    ] = None,
+    wait: Annotated[bool, Option("--wait", help="Keep trying until the server runs.")] = False,
+    yes: consent.Yes = False,
+) -> None:
+    """Leave the federation, and have the server delete all weights that hold this lab's work."""
+    from fedleaf_client.deployment import leaving
+    from fedleaf_client.deployment.home import Home
+
+    opened = Home.open(home)
+    contact = leaving.contact_of(opened, invite)
+    consent.require(
+        f"This withdraws {contact.lab} for good. The server deletes all weights that hold its work, and the other labs "
+        "must train again.",
+        yes=yes,
+    )
+    leaving.leave(opened, contact, Progress(), wait=wait)
+    output.say(f"{contact.lab} has withdrawn. The server deletes its work now, and {home} stays as it is.")
+    print(NOT_RECALLED)
 
 
 @app.command()
@@ -104,7 +136,3 @@ def trust(
     from fedleaf_client.deployment.home import Home
 
     print(f"The key of {Home.open(home).peers.trust(lab, fingerprint)} is pinned.")
-
-
-def _wants_local_heads() -> bool:
-    return typer.confirm("Use local heads instead?", default=False, err=True)

@@ -48,15 +48,19 @@ def show_lab(results: Results, home: Path, run: Path) -> None:
 def show_server(results: ServerResults) -> None:
     """Print a server's state and its labs."""
     say(server_wording.state(results))
-    rows = [
-        [name, server_wording.lab_state(lab), str(lab.rounds), decimal(lab.upload_bytes), decimal(lab.download_bytes)]
-        for name, lab in results.labs.items()
-    ]
-    table(["Lab", "State", "Rounds", "Sent", "Received"], rows)
+    if awaited := server_wording.awaited(results):
+        say(awaited)
+    rows = []
+    for name, lab in results.labs.items():
+        traffic = map(decimal, (lab.upload_bytes, lab.download_bytes))
+        rows.append([name, server_wording.lab_state(lab), server_wording.work(name, results), *traffic])
+    table(["Lab", "State", "Work in the model", "Sent", "Received"], rows)
     if scores := server_wording.scores(results):
         say("Summed validation accuracy after round " + ", ".join(f"{n}: {percent(s)}" for n, s in scores.items()))
-    for line in server_wording.cautions(results):
+    for line in (*server_wording.cautions(results), *server_wording.next_steps(results)):
         say(line)
+    if results.page:
+        say(f"Status page: {results.page}")
 
 
 def _show_results(results: Results) -> None:

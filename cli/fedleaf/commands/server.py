@@ -1,14 +1,21 @@
 """`fedleaf server`: the coordinator's commands."""
 
+import signal
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from rich.filesize import decimal
 from typer import Argument, Option
 
-from fedleaf.commands import output
+from fedleaf.commands import consent, output
 from fedleaf.commands.options import Json, RecipeName, Rounds, Seed, StrategyOptions, group, resumable, typed
 from fedleaf_common.classes.class_list import read_class_list
+from fedleaf_common.errors import FedleafError
+from fedleaf_common.lineage import Lineage
 from fedleaf_common.progress import Progress
+from fedleaf_common.reports import server_wording
 from fedleaf_common.storage.sheets import csv_text
 
 if TYPE_CHECKING:
@@ -20,6 +27,7 @@ Folder = Annotated[Path, Argument(metavar="DIR", help="The server's folder.")]
 LabName = Annotated[str, Argument(metavar="LAB", help="The lab's name.")]
 _HOST = Option(metavar="NAME", help="The name or address at which labs reach this machine.")
 _PORT = Option(metavar="N", help="The one port to open in the firewall.")
+_PAGE_PORT = Option(metavar="N", min=0, max=65535, show_default=False, help="The status page's port.  [default: any]")
 
 
 @app.command()
@@ -40,11 +48,18 @@ def invite(
     out: Annotated[Path, Option(metavar="FILE", help="The invite to write.")],
     days: Annotated[float, Option(metavar="N", help="Days until it expires.")] = 14,
 ) -> None:
-    """Invite a lab, or invite it again after it lost its key."""
+    """Invite a lab, or invite it again after it lost its key. Between runs, the invite carries the current model."""
+    from fedleaf_server.deployment.handover import handover_for
+
     server = _open(folder)
-    written = server.invite(lab, out, days)
+    written = server.invite(lab, out, days, handover_for(server, lab))
     print(f"Send {out} to {lab} privately. It works once, until {written.expires:%Y-%m-%d %H:%M} UTC. There, run:")
     print(f"  {typed('client', 'join', out.name, '--photos', 'PHOTOS', '--home', 'fedleaf-home', anywhere=True)}")
+    if written.handover:
+        print(
+            f"It carries the model of run {written.handover.number} ({decimal(out.stat().st_size)}), so the server "
+            f"need not be running. To take part in a run that starts after that date, {lab} needs a new invite."
+        )
     if lab in server.roster.read().keys:
         print(f"{lab} is enrolled already. Its present key works until this invite is used, or until you revoke it.")
 
@@ -54,7 +69,7 @@ def classes(
     folder: Folder,
     file: Annotated[Path | None, Argument(help="A CSV with the columns crop and class. It replaces the list.")] = None,
 ) -> None:
-    """Publish the agreed class names, or print them. Joining labs are shown their near misses."""
+    """Publish the agreed class names, or print them. Joining labs check their own against them."""
     server = _open(folder)
     if file:
         server.publish(read_class_list(file))
@@ -79,6 +94,7 @@ def start(
     ] = None,
     strategy_options: StrategyOptions = None,
     listen: Annotated[str | None, Option(metavar="ADDRESS", help="Listen on this local address only.")] = None,
+    page_port: Annotated[int, _PAGE_PORT] = 0,
 ) -> None:
     """Run the federation until it is complete, or resume it."""
     with resumable():
@@ -97,17 +113,27 @@ def start(
             strategy=strategy,
             strategy_options=strategy_options or None,
         )
-        output.show_server(service.start(_open(folder), options, listen, Progress()))
+        output.show_server(service.start(_open(folder), options, listen, Progress(), page_port=page_port))
     print(f"Report: {folder / 'report.html'}")
 
 
 @app.command()
-def status(folder: Folder, as_json: Json = False) -> None:
-    """Show the labs, the round, the summed scores and the bytes sent."""
+def status(
+    folder: Folder,
+    as_json: Json = False,
+    page: Annotated[bool, Option("--page", help="Serve it as a page that refreshes itself, until Ctrl-C.")] = False,
+    page_port: Annotated[int, _PAGE_PORT] = 0,
+) -> None:
+    """Show the labs, the round, the summed scores, what is awaited, and what to do."""
     from fedleaf_server.deployment.summary import summarise
 
-    results = summarise(_open(folder))
-    if as_json:
+    if as_json and (page or page_port):
+        raise FedleafError("Both --json and the page are asked for. Choose one.")
+    server = _open(folder)
+    results = summarise(server)
+    if page or page_port:
+        _serve_page(server, page_port)
+    elif as_json:
         print(results.model_dump_json(indent=1))
     else:
         output.show_server(results)
@@ -119,6 +145,29 @@ def revoke(folder: Folder, lab: LabName) -> None:
     with _open(folder).roster.edit() as roster:
         revoked = roster.revoke(lab)
     print(f"{revoked} is revoked. It keeps what it has received, and its earlier work stays in the backbones.")
+    print(f"To delete that work too: {typed('server', 'withdraw', folder, revoked)}")
+
+
+@app.command()
+def withdraw(folder: Folder, lab: LabName, yes: consent.Yes = False) -> None:
+    """Shut a lab out, and delete all weights that hold its work. This cannot be undone."""
+    from fedleaf_server.deployment import withdrawal
+    from fedleaf_server.deployment.seasons import last_complete, runs_in
+
+    server = _open(folder)
+    lab = server.roster.read().named(lab)
+    doomed = [run.number for run in withdrawal.runs_holding(server, lab)]
+    parent = last_complete([run for run in runs_in(server.runs) if run.number not in doomed])
+    origin = server_wording.starting_point(parent.lineage if parent else Lineage())
+    deleted = f"the weights of {server_wording.runs_named(doomed)}" if doomed else "any weights that hold its work"
+    consent.require(f"This shuts {lab} out, and deletes {deleted} for good.", yes=yes)
+    done = withdrawal.withdraw(server, lab)
+    print(server_wording.withdrawal(done))
+    if any(last.erased for last in runs_in(server.runs)[-1:]):
+        print(f"The next run starts from {origin}. Unless the server is running, start it with:")
+        print(f"  {typed('server', 'start', folder)}")
+    if done.erased:
+        print(f"{server_wording.NOT_RECALLED}\n{server_wording.BROKEN_CIRCLE}")
 
 
 @app.command()
@@ -129,6 +178,16 @@ def renew(folder: Folder, host: Annotated[str | None, _HOST] = None, port: Annot
     server.renew(host, port)
     print(f"The certificate is valid until {server.certificates.expires:%Y-%m-%d}, from the server's next start.")
     print("Labs need do nothing." if server.site == before else "Invite each lab again, to give it the new address.")
+
+
+def _serve_page(server: "ServerFolder", port: int) -> None:
+    from fedleaf_server.deployment import status_page
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), status_page.serving(server, port) as address:
+        print(f"Open {address} in a browser. Ctrl-C stops it.", flush=True)
+        while True:
+            time.sleep(1)
 
 
 def _open(folder: Path) -> "ServerFolder":

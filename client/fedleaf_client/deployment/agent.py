@@ -26,6 +26,10 @@ _PASSING = {Failure.DIVERGED, Failure.MALFORMED, Failure.MASKING, Failure.OTHER_
 """After these, a later request may still succeed. Any other failure needs a person."""
 
 
+class RunErasedError(FedleafError):
+    """The server has deleted the run's weights because a lab withdrew, and serves another run."""
+
+
 class Agent:
     """The loop in which a deployed lab answers one run's requests.
 
@@ -102,6 +106,8 @@ class Agent:
     def _finished(self) -> bool:
         status = self._connection.standing()
         if status.briefing != self._config and not self._concluded():
+            if self._config.run_id in status.erased:
+                raise RunErasedError
             raise FedleafError("The coordinator has started another run. Run the same command again to join it.")
         return status.finished or status.briefing != self._config
 

@@ -30,6 +30,7 @@ _REFUSALS = {
     Refusal.VERSION: f"The server runs another version of fedleaf. {_UPGRADE}",
     Refusal.UNKNOWN_KEY: f"The server does not know this lab's key. {_NEW_INVITE}",
     Refusal.REVOKED: f"This lab's key is revoked. {_NEW_INVITE}",
+    Refusal.WITHDRAWN: "This lab has been withdrawn from the federation. To come back, it needs a new invite.",
     Refusal.INVITE_UNKNOWN: f"The server does not know this invite: it was revoked or replaced. {_NEW_INVITE}",
     Refusal.INVITE_USED: f"This invite was already used, with another key. Give the --home that used it. {_NEW_INVITE}",
     Refusal.INVITE_EXPIRED: f"This invite has expired. {_NEW_INVITE}",
@@ -101,6 +102,10 @@ class Connection:
     def class_list(self) -> ClassList:
         """The class names that the coordinator has published."""
         return self._parse(ClassList, self.http.post(enrolment.CLASSES_PATH))
+
+    def withdraw(self) -> None:
+        """Have the server shut this lab out and delete its work."""
+        self.http.post(enrolment.WITHDRAW_PATH).raise_for_status()
 
     def require_curable(self, error: BaseException | None) -> None:
         """Raise FedleafError if trying again cannot help."""

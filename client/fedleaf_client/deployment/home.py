@@ -20,14 +20,18 @@ _NEW_HOME = "Give a new --home."
 class Membership(files.Checksummed, frozen=False):
     """A home's `lab.json`: which lab it is, of which server, and the settings that it remembers.
 
-    `lab` and `server` (its authority's fingerprint) are set on enrolment. `invite` is the last one's token hash.
+    `lab` and `server` (its authority's fingerprint) are set on enrolment, and so is `contact`: the invite without its
+    token and its model. `invite` is the hash of the token that enrolled the lab last. `last_run` is the number of the
+    newest of the server's runs that the lab knows of.
     """
 
-    format: int = 2
+    format: int = 3
     lab: str | None = None
     server: str | None = None
     invite: str | None = None
     remembered: dict[str, Any] = {}
+    contact: Invite | None = None
+    last_run: int = 0
 
 
 class Home:
@@ -56,6 +60,10 @@ class Home:
         """Refuse a folder that lies among the photos, holds other things, or is another lab's home."""
         output_paths.require_outside(self.path, [photos], "--home")
         output_paths.require_own_folder(self._file, "lab's home", _NEW_HOME)
+        self.require_fits(invite)
+
+    def require_fits(self, invite: Invite) -> None:
+        """Refuse an invite of another server, or for another lab."""
         membership = self.membership
         if membership.server not in (None, identity.fingerprint(invite.certificate)):
             raise FedleafError(f"{self.path} belongs to another server than this invite's. {_NEW_HOME}")
@@ -81,17 +89,28 @@ class Home:
         """Store the settings that last from one command to the next."""
         self._save(self.membership.model_copy(update={"remembered": settings.model_dump(include=REMEMBERED)}))
 
-    def enrolled(self, invite: Invite) -> None:
+    def belong_to(self, invite: Invite, *, run: int) -> None:
+        """Record which lab this is, of which server, and the number of the run that the server has come to."""
+        known = {
+            "lab": invite.lab,
+            "server": identity.fingerprint(invite.certificate),
+            "contact": invite.model_copy(update={"token": "", "handover": None}),
+            "last_run": run,
+        }
+        self._save(self.membership.model_copy(update=known))
+
+    def enrolled(self, invite: Invite, *, run: int) -> None:
         """Record that the server has accepted this invite."""
-        server = identity.fingerprint(invite.certificate)
-        self._save(self.membership.model_copy(update={"lab": invite.lab, "server": server, "invite": _hash(invite)}))
+        self.belong_to(invite, run=run)
+        self._save(self.membership.model_copy(update={"invite": _hash(invite)}))
 
     def has_used(self, invite: Invite) -> bool:
         """Whether this is the invite with which the lab last enrolled."""
         return self.membership.invite == _hash(invite)
 
     def _save(self, membership: Membership) -> None:
-        files.save(self._file, membership)
+        if not self._file.exists() or membership != self.membership:
+            files.save(self._file, membership)
 
 
 def _hash(invite: Invite) -> str:

@@ -15,17 +15,20 @@ from fedleaf_client.deployment.season import RESULTS_FILE, Photos, Season
 from fedleaf_client.deployment.settings import LabSettings
 from fedleaf_client.export.exporter import Exporter
 from fedleaf_client.finalisation import MODEL_FILE, OUTCOME_FILE
+from fedleaf_client.lab import Lab
 from fedleaf_client.models.pretrained import checked_recipe
 from fedleaf_client.training.cache import FEATURES_FOLDER
 from fedleaf_client.training.features import BackbonePool, FeatureExtractor
 from fedleaf_common.config.ensemble_spec import spec_for
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.errors import FedleafError
+from fedleaf_common.lineage import Generation
 from fedleaf_common.progress import Progress
-from fedleaf_common.protocol.enrolment import LabStatus, RunConfig
-from fedleaf_common.protocol.messages import Finish
+from fedleaf_common.protocol import packing
+from fedleaf_common.protocol.enrolment import Announcement, Handover, LabStatus, RunConfig
+from fedleaf_common.protocol.messages import Deliver, Finish, LabError
 from fedleaf_common.reports.page import render
-from fedleaf_common.results import LabOutcome, LabResult, Results
+from fedleaf_common.results import LabOutcome, LabResult, ModelPromotion, Results
 from fedleaf_common.storage import files
 
 _REPORT_FILE = "report.html"
@@ -35,8 +38,41 @@ def prepare(
     home: Home, current: Season, standing: LabStatus, dataset: Dataset, settings: LabSettings, progress: Progress
 ) -> ClientApp:
     """Build the lab and return its ClientApp. Everything slow happens here, before the lab goes online."""
-    briefing = standing.briefing
-    begun = standing.begun or any(current.folder.glob("*.safetensors")) or current.concluded
+    lab = _build(home, current, standing, dataset, settings, progress, begun=standing.begun or current.has_trained)
+    hardware = lab.trainer.extractor.hardware
+    progress.note(f"Ready on {hardware}. The rounds ({standing.briefing.rounds}) begin when enough labs are there.")
+    return client_app(lambda context: lab, narrate=True)
+
+
+def make_from(
+    handover: Handover, home: Home, current: Season, dataset: Dataset, settings: LabSettings, progress: Progress
+) -> None:
+    """Make, test and publish the lab's model from the weights in its invite. Nothing is sent."""
+    try:
+        delivery = packing.unpack(Deliver, handover.delivery)
+        finish = packing.unpack(Finish, handover.finish)
+        lab = _build(home, current, handover, dataset, settings, progress, begun=current.has_trained)
+        progress.note("Testing and exporting.")
+        if not lab.finished:
+            lab.within_memory(partial(lab.deliver, delivery))
+        lab.within_memory(partial(lab.finish, finish))
+    except LabError as error:
+        raise FedleafError(
+            f"The model in the invite cannot be used: {error}. Ask the coordinator for the invite again, as a file."
+        ) from error
+
+
+def _build(
+    home: Home,
+    current: Season,
+    run: Announcement,
+    dataset: Dataset,
+    settings: LabSettings,
+    progress: Progress,
+    *,
+    begun: bool,
+) -> Lab:
+    briefing = run.briefing
     policy.check_rounds(briefing.rounds, settings)
     begun_with = current.manifest.recipe if begun and current.manifest else None
     recipe = _recipe(briefing, begun_with, dataset, settings)
@@ -63,12 +99,11 @@ def prepare(
         min_labs=settings.min_labs,
         masking=build.Masking(briefing.digest, accept),
         exporter=Exporter(),
-        on_finish=partial(_record, home, current, extractor, briefing, photos, progress),
+        on_finish=partial(_record, home, current, extractor, run, photos, progress),
     )
     build.require_ready(lab)
     build.fill_cache([lab], progress, test_photos=True)
-    progress.note(f"Ready on {extractor.hardware}. The rounds ({briefing.rounds}) begin when enough labs are there.")
-    return client_app(lambda context: lab, narrate=True)
+    return lab
 
 
 def publish(home: Home, current: Season, progress: Progress) -> Results:
@@ -100,7 +135,7 @@ def _record(
     home: Home,
     current: Season,
     extractor: FeatureExtractor,
-    briefing: RunConfig,
+    run: Announcement,
     photos: Photos,
     progress: Progress,
     request: Finish,
@@ -114,14 +149,32 @@ def _record(
             generated=False,
             plan=extractor.plan,
             recipe=extractor.spec.common or extractor.spec.own,
-            continued=briefing.continued,
+            continued=run.briefing.continued,
             labs={photos.dataset.name: LabResult(**dict(outcome), **dict(request.traffic), shares_classes_with=None)},
             unfinished={},
             rounds=list(request.rounds),
             fusion=request.tuning,
             masked=True,
-            succession=promotion.compare(home.path, current.folder, photos.dataset),
+            succession=_succession(home, current, run, photos.dataset, progress),
+            lineage=run.ancestry.followed_by(Generation(number=run.number, work=request.work)),
         )
         files.write_atomically(current.folder / _REPORT_FILE, render(results).encode())
         files.save(current.folder / RESULTS_FILE, results)
     publish(home, current, progress)
+
+
+def _succession(
+    home: Home, current: Season, run: Announcement, dataset: Dataset, progress: Progress
+) -> ModelPromotion | None:
+    """How the run's model compares with the current one. None, so that it replaces it, if that holds withdrawn work."""
+    erased = [
+        old for old in season.seasons_in(home.runs) if old.manifest and old.manifest.briefing.run_id in run.erased
+    ]
+    if promotion.source(home.path) not in erased:
+        return promotion.compare(home.path, current.folder, dataset)
+    folders = ", ".join(str(old.folder) for old in erased)
+    progress.warn(
+        "A lab that has withdrawn had a part in the current model's run, so the new model replaces it without a "
+        f"comparison. That lab's work is still in the .onnx and .safetensors files in {folders}, and in your copies."
+    )
+    return None

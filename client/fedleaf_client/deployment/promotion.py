@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedleaf_client.data.dataset import Dataset, Photo
-from fedleaf_client.deployment.season import RESULTS_FILE, seasons_in
+from fedleaf_client.deployment.season import RESULTS_FILE, Season, seasons_in
 from fedleaf_client.diagnosis.assessment import same_class
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.finalisation import HELD_OUT_FILE, MODEL_FILE, HeldOut
@@ -30,17 +30,21 @@ def compare(home: Path, folder: Path, dataset: Dataset) -> ModelPromotion | None
     )
 
 
-def mend(home: Path, progress: Progress) -> None:
-    """Put back a current model that is gone or damaged, from the last run whose model became the current one."""
-    if opens(home / MODEL_FILE):
-        return
+def source(home: Path) -> Season | None:
+    """The last run whose model became the current one."""
     for run in reversed(seasons_in(home / "runs")):
         if run.concluded:
             outcome = files.load(Results, run.folder / RESULTS_FILE).succession
             if outcome is None or outcome.replaced:
-                install(home, run.folder, keep_as="model-damaged.onnx")
-                progress.note(f"{home / MODEL_FILE} was gone or damaged. It is now the model in {run.folder} again.")
-                return
+                return run
+    return None
+
+
+def mend(home: Path, progress: Progress) -> None:
+    """Put back a current model that is gone or damaged."""
+    if not opens(home / MODEL_FILE) and (run := source(home)):
+        install(home, run.folder, keep_as="model-damaged.onnx")
+        progress.note(f"{home / MODEL_FILE} was gone or damaged. It is now the model in {run.folder} again.")
 
 
 def install(home: Path, folder: Path, keep_as: str = "model-before.onnx") -> None:

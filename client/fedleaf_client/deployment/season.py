@@ -38,6 +38,11 @@ class Season:
         """Whether the run has its results."""
         return (self.folder / RESULTS_FILE).exists()
 
+    @property
+    def has_trained(self) -> bool:
+        """Whether the lab has stored any training in this run, which ties it to its photos and settings."""
+        return self.concluded or any(self.folder.glob("*.safetensors"))
+
 
 @dataclass(frozen=True)
 class Photos:

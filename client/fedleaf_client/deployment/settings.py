@@ -7,18 +7,24 @@ from fedleaf_common.config.user_files import validate
 from fedleaf_common.protocol.enrolment import RunConfig
 from fedleaf_common.secure_sum.terms import MIN_LABS
 
-REMEMBERED = {"crop", "local_heads", "epsilon", "delta", "only_trusted_peers"}
-"""A home keeps these, so that leaving an option out never weakens a lab's privacy."""
+REMEMBERED = {"crop", "local_heads", "epsilon", "delta", "only_trusted_peers", "all_classes", "own_names"}
+"""A home keeps these, so that leaving an option out never weakens a lab's privacy or changes its classes."""
 
 
 class LabSettings(Machine, Privacy):
-    """What `client join --config` may hold. The two maxima bound what the server may ask for."""
+    """What `client join --config` may hold. The two maxima bound what the server may ask for.
+
+    `all_classes` adds the agreed classes that the lab lacks, and is None until the lab has chosen. `own_names` lets it
+    train although none of its classes is on the agreed list.
+    """
 
     crop: str | None = None
     recipe: str | None = None
     alone: bool = True
     allow_two_labs: bool = False
     only_trusted_peers: bool = False
+    all_classes: bool | None = None
+    own_names: bool = False
     max_rounds: int = Field(200, ge=1)
     max_million_weights: float = Field(150, gt=0)
 

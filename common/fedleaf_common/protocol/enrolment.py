@@ -4,7 +4,9 @@ from enum import StrEnum
 
 from pydantic import AwareDatetime, Field
 
+from fedleaf_common.classes.class_list import ClassList
 from fedleaf_common.config.recipe import Recipe
+from fedleaf_common.lineage import Lineage
 from fedleaf_common.protocol.messages import Printable
 from fedleaf_common.storage.files import Record, Stored
 
@@ -15,26 +17,8 @@ HELLO_PATH = "/fedleaf/hello"
 ENROL_PATH = "/fedleaf/enrol"
 STANDING_PATH = "/fedleaf/standing"
 CLASSES_PATH = "/fedleaf/classes"
+WITHDRAW_PATH = "/fedleaf/withdraw"
 MAX_CLOCK_ERROR_S = 300
-
-
-class Invite(Stored):
-    """The file that lets one lab enrol, once.
-
-    `certificate` is that of the server's own authority, and the only one that the lab will trust.
-    """
-
-    lab: Printable
-    host: str = Field(pattern=r"^[A-Za-z0-9.:_-]+$")
-    port: int = Field(ge=1, le=65535)
-    certificate: str
-    token: str
-    expires: AwareDatetime
-
-    @property
-    def address(self) -> str:
-        """The server's HOST:PORT."""
-        return address_of(self.host, self.port)
 
 
 class Hello(Record, extra="ignore"):
@@ -61,13 +45,63 @@ class RunConfig(Record):
     continued: bool
 
 
-class LabStatus(Record):
+class Announcement(Record):
+    """What all labs are told of a run. `number` is its place among the server's runs.
+
+    `ancestry` is the lineage of the weights that it starts from. `erased` holds the id of each run whose weights were
+    deleted, because they held the work of a lab that has withdrawn.
+    """
+
+    briefing: RunConfig
+    number: int = Field(1, ge=1)
+    ancestry: Lineage = Lineage()
+    erased: tuple[str, ...] = ()
+
+
+class LabStatus(Announcement):
     """Where a lab stands in the current run. `begun` means that the run counts on the profile which this lab gave."""
 
     lab: Printable
-    briefing: RunConfig
     begun: bool
     finished: bool
+
+
+class Packed(Record):
+    """A request outside a message: its fields as JSON, and its arrays as safetensors."""
+
+    fields: str
+    arrays: bytes
+
+
+class Handover(Announcement):
+    """The last two requests of a complete run, from which a lab makes its model without the server."""
+
+    protocol: int
+    class_list: ClassList
+    delivery: Packed
+    finish: Packed
+
+
+class Invite(Stored):
+    """The file that lets one lab enrol, once.
+
+    `certificate` is that of the server's own authority, and the only one that the lab will trust.
+    An invite that is made between runs carries the current model, as its `handover`.
+    """
+
+    format: int = 2
+    lab: Printable
+    host: str = Field(pattern=r"^[A-Za-z0-9.:_-]+$")
+    port: int = Field(ge=1, le=65535)
+    certificate: str
+    token: str
+    expires: AwareDatetime
+    handover: Handover | None = None
+
+    @property
+    def address(self) -> str:
+        """The server's HOST:PORT."""
+        return address_of(self.host, self.port)
 
 
 class Refusal(StrEnum):
@@ -77,6 +111,7 @@ class Refusal(StrEnum):
     CLOCK = "clock"
     UNKNOWN_KEY = "unknown-key"
     REVOKED = "revoked"
+    WITHDRAWN = "withdrawn"
     INVITE_UNKNOWN = "invite-unknown"
     INVITE_USED = "invite-used"
     INVITE_EXPIRED = "invite-expired"

@@ -1,7 +1,19 @@
-"""A server's state in plain words, for its report and for the terminal."""
+"""A server's state in plain words, for its report, its status page and the terminal."""
 
+from collections.abc import Sequence
+
+from fedleaf_common.lineage import Lineage
 from fedleaf_common.reports import wording
-from fedleaf_common.results import LabSummary, ServerResults, SummedScore
+from fedleaf_common.results import LabSummary, ServerResults, SummedScore, Withdrawal
+
+NOT_RECALLED = (
+    "What has left the server cannot be recalled: the models and weights that labs hold, invites that carry a model, "
+    "exported models, and backups. The summed scores in the reports stay too."
+)
+BROKEN_CIRCLE = (
+    "Two to four labs had their counts summed with this lab's. Until they add photos, they give no validation counts "
+    "and teach no class to a lab that lacks it, since the totals before and after would differ by just this lab's part."
+)
 
 
 def state(results: ServerResults) -> str:
@@ -9,18 +21,79 @@ def state(results: ServerResults) -> str:
     server = f"The server for {results.address}"
     if not results.run:
         return f"{server} has not been started."
+    if results.erased:
+        return f"The weights of run {results.run} are deleted, because a lab has withdrawn."
     if results.complete and not results.running:
         return f"Run {results.run} is complete, after {results.round} rounds."
-    progress = f"Run {results.run} has done {results.round} of {results.planned_rounds} rounds."
-    waiting = f" Waiting. {results.waiting}" if results.waiting else ""
-    return f"{server} is {'running' if results.running else 'stopped'}. {progress}{waiting}"
+    if not results.running:
+        return f"{server} is stopped. Run {results.run} has done {results.round} of {results.planned_rounds} rounds."
+    return f"{server} is running. Run {results.run}: {stage(results)}."
+
+
+def stage(results: ServerResults) -> str:
+    """Return what a run is at, as a phrase."""
+    if results.erased:
+        return "erased"
+    if results.complete:
+        return "complete"
+    if not results.shared:
+        return f"before round 1 of {results.planned_rounds}"
+    if results.round < results.planned_rounds:
+        return f"round {results.round + 1} of {results.planned_rounds}"
+    return "labs make their models" if results.fusion else "tuning the fusion"
+
+
+def awaited(results: ServerResults) -> str | None:
+    """Return what a running server waits for, if anything."""
+    if results.waiting:
+        return f"Waiting. {results.waiting}"
+    busy = [name for name, lab in results.labs.items() if lab.activity in ("working", "sending")]
+    return f"Waiting for the answer of {', '.join(busy)}." if busy else None
 
 
 def lab_state(lab: LabSummary) -> str:
-    """Return where a lab stands, in a word or three."""
+    """Return where a lab stands, in a few words."""
+    if lab.state == "invited" and lab.finished:
+        return "invited, with the model"
     if lab.state != "enrolled":
         return lab.state
-    return "has its model" if lab.finished else "here" if lab.present else "absent"
+    if lab.finished:
+        return "has its model"
+    return lab.activity or ("here" if lab.present else "absent")
+
+
+def work(name: str, results: ServerResults) -> str:
+    """Return how much of a lab's work the newest weights hold."""
+    lineage = results.lineage or Lineage()
+    runs = lineage.runs_of(name)
+    if not runs:
+        return "deleted" if any(done.lab == name and done.erased for done in results.withdrawals) else "none"
+    rounds = lineage.rounds_of(name)
+    return f"{rounds} round{'' if rounds == 1 else 's'} of {runs_named(runs)}"
+
+
+def runs_named(numbers: Sequence[int]) -> str:
+    """Return "run 2", or "runs 2, 3"."""
+    return f"run{'' if len(numbers) == 1 else 's'} {', '.join(map(str, numbers))}"
+
+
+def starting_point(ancestry: Lineage) -> str:
+    """Return the weights that a run with this ancestry starts from, as a phrase."""
+    if ancestry.runs:
+        return f"the backbones of run {ancestry.runs[-1].number}"
+    return "pretrained backbones" if ancestry.whole else "an earlier run's backbones"
+
+
+def withdrawal(done: Withdrawal) -> str:
+    """Return who withdrew, and what was deleted for it."""
+    how = "withdrew" if done.by == "lab" else "was withdrawn"
+    if done.erased is None:
+        outcome = "Its work is not deleted yet."
+    elif done.erased:
+        outcome = f"The weights of {runs_named(done.erased)} held its work, and are deleted."
+    else:
+        outcome = "No weights held its work."
+    return f"Lab {done.lab} {how} on {done.time:%Y-%m-%d}. {outcome}"
 
 
 def scores(results: ServerResults) -> dict[int, float]:
@@ -29,23 +102,22 @@ def scores(results: ServerResults) -> dict[int, float]:
     last = max((summary.number for summary in results.rounds if summary.fate == "kept"), default=0)
     if results.final_validation[1] > 0:
         counts[last] = results.final_validation
-    return {after: min(max(right / scored, 0), 1) for after, (right, scored) in sorted(counts.items())}
+    return {after: _accuracy(*count) for after, count in sorted(counts.items())}
 
 
 def with_score(headline: str, score: SummedScore | None) -> str:
     """Return a line on how far a run has come, followed by its latest summed score if it has one."""
     if score is None or score.scored <= 0:
         return f"{headline}."
-    accuracy = wording.percent(min(max(score.right / score.scored, 0), 1))
+    accuracy = wording.percent(_accuracy(score.right, score.scored))
     when = f"after round {score.after}" if score.after else "at the start"
     return f"{headline}. Summed validation accuracy {when}: {accuracy} of {score.scored} photos."
 
 
 def cautions(results: ServerResults) -> list[str]:
     """Return what the coordinator should know of the run."""
-    lines = [f"{lab} has no model, because {why}." for lab, why in results.unfinished.items()]
-    if results.unfinished:
-        lines.append("Run `fedleaf server start` again to serve labs that come back.")
+    lines = [withdrawal(done) for done in results.withdrawals]
+    lines += [f"{lab} has no model, because {why}." for lab, why in results.unfinished.items()]
     lines += [
         f"Too few labs shared these backbones of {name}, so they stayed local: {', '.join(lab.local)}."
         for name, lab in results.labs.items()
@@ -56,3 +128,48 @@ def cautions(results: ServerResults) -> list[str]:
     if bad := [str(summary.number) for summary in results.rounds if summary.fate != "kept"]:
         lines.append(f"Nothing was kept of round {', '.join(bad)}.")
     return lines + wording.limitations(results.rounds)
+
+
+def next_steps(results: ServerResults) -> list[str]:
+    """Return what the coordinator can do now. Commands stand between backquotes."""
+    return [*_steps_for_server(results), *_steps_for_labs(results)]
+
+
+def _steps_for_server(results: ServerResults) -> list[str]:
+    if results.running:
+        return []
+    if unsettled := [done.lab for done in results.withdrawals if done.erased is None]:
+        return [f"Run `fedleaf server withdraw` again for {', '.join(unsettled)}, to finish the deleting."]
+    if not results.labs:
+        return ["Invite each lab with `fedleaf server invite`, then run `fedleaf server start`."]
+    if results.erased:
+        origin = starting_point(results.lineage or Lineage())
+        return [f"Run `fedleaf server start` to train anew from {origin}, and ask the labs to join again."]
+    if results.complete:
+        return ["For the next run, use `fedleaf server start --next-season`."]
+    return [f"Run `fedleaf server start` to {'resume' if results.run else 'begin'}."]
+
+
+def _steps_for_labs(results: ServerResults) -> list[str]:
+    lacking = {name: lab_state(lab) for name, lab in results.labs.items() if not lab.finished}
+
+    def step(states: Sequence[str], advice: str) -> list[str]:
+        names = [name for name, state in lacking.items() if state in states]
+        return [f"{', '.join(names)}: {advice}"] if names else []
+
+    expired = step(["invite expired"], "the invite has expired. Write a new one with `fedleaf server invite`.")
+    if results.erased or not (results.running or results.complete):
+        return expired
+    if not results.running:
+        advice = "no model yet. Write a new invite with `fedleaf server invite`: it carries the model."
+        return step(["absent", "invited", "invite expired"], advice)
+    or_revoke = "To go on without a lab, use `fedleaf server revoke`."
+    return [
+        *step(["invited"], f"the invite is unused. Ask whether it arrived. {or_revoke}"),
+        *step(["absent"], f"not connected. Ask the lab to run its `fedleaf client join` again. {or_revoke}"),
+        *expired,
+    ]
+
+
+def _accuracy(right: int, scored: int) -> float:
+    return min(max(right / scored, 0), 1)

@@ -10,7 +10,7 @@ from pydantic import Field
 from fedleaf_common.classes.class_list import ClassList
 from fedleaf_common.config.user_files import validate
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.protocol.enrolment import Invite, address_of
+from fedleaf_common.protocol.enrolment import Handover, Invite, address_of
 from fedleaf_common.storage import files
 from fedleaf_server.deployment.certificates import Certificates
 from fedleaf_server.deployment.roster import RosterFile
@@ -88,7 +88,7 @@ class ServerFolder:
         self.certificates.issue(site.host)
         files.save(self._site, site)
 
-    def invite(self, lab: str, out: Path, days: float) -> Invite:
+    def invite(self, lab: str, out: Path, days: float, handover: Handover | None = None) -> Invite:
         """Write a lab's invite to `out`, and return it."""
         if not 0 < days <= 365:
             raise FedleafError("--days must be above 0 and at most 365. Correct it and run again.")
@@ -97,10 +97,16 @@ class ServerFolder:
         site = self.site
         expires = datetime.now(UTC) + timedelta(days=days)
         with self.roster.edit() as roster:
-            token = roster.invite(lab, expires)
+            token = roster.invite(lab, expires, handover.briefing.run_id if handover else None)
             certificate = self.certificates.authority.read_text()
             invite = Invite(
-                lab=lab, host=site.host, port=site.port, certificate=certificate, token=token, expires=expires
+                lab=lab,
+                host=site.host,
+                port=site.port,
+                certificate=certificate,
+                token=token,
+                expires=expires,
+                handover=handover,
             )
             files.save(out, invite, secret=True)
         return invite

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -39,6 +39,7 @@ class Gateway:
     """The web application that labs talk to.
 
     A caller proves its key in its headers, and is checked against the roster before any of its body is read.
+    `heard_at` holds the monotonic time at which each lab last asked where it stands, as it does while it gets ready.
     """
 
     def __init__(self, folder: ServerFolder, status_of: Callable[[str], LabStatus], progress: Progress) -> None:
@@ -47,6 +48,7 @@ class Gateway:
         self._status_of = status_of
         self._progress = progress
         self._running: Running | None = None
+        self.heard_at: dict[str, float] = {}
         fleet = (Route(transport.FLEET_PATH + name, self._forward, methods=["POST"]) for name in transport.FLEET_CALLS)
         self.app = Starlette(
             routes=[
@@ -54,6 +56,7 @@ class Gateway:
                 Route(enrolment.ENROL_PATH, self._enrol, methods=["POST"]),
                 Route(enrolment.STANDING_PATH, self._tell_status, methods=["POST"]),
                 Route(enrolment.CLASSES_PATH, self._tell_classes, methods=["POST"]),
+                Route(enrolment.WITHDRAW_PATH, self._withdraw, methods=["POST"]),
                 Route(pieces.REQUEST_PATH, self._hand_out, methods=["POST"]),
                 Route(pieces.REPLY_PATH, self._take_in, methods=["POST"]),
                 *fleet,
@@ -84,12 +87,24 @@ class Gateway:
 
     async def _tell_status(self, request: Request) -> Response:
         lab = self._roster.read().lab_with(_caller(request, 0))
+        self.heard_at[lab] = time.monotonic()
         status = await run_in_threadpool(self._status_of, lab)
         return Response(status.model_dump_json(), media_type="application/json")
 
     async def _tell_classes(self, request: Request) -> Response:
         self._roster.read().lab_with(_caller(request, 0))
         return Response(self._folder.class_list.model_dump_json(), media_type="application/json")
+
+    async def _withdraw(self, request: Request) -> Response:
+        key = _caller(request, 0)
+        self._roster.read().lab_with(key)
+
+        def withdraw() -> None:
+            with self._roster.edit() as roster:
+                roster.withdraw(roster.lab_with(key), by="lab")
+
+        await run_in_threadpool(withdraw)
+        return Response()
 
     async def _forward(self, request: Request) -> Response:
         key, running = self._enrolled_caller(request, MAX_CALL_BYTES)
@@ -148,12 +163,17 @@ def bind(host: str, port: int, listen: str | None) -> socket.socket:
         ) from error
 
 
-@contextmanager
-def serving(gateway: Gateway, listener: socket.socket, certificate: Path) -> Iterator[None]:
+def serving(gateway: Gateway, listener: socket.socket, certificate: Path) -> AbstractContextManager[None]:
     """Serve the gateway over TLS, in a thread, for the block."""
+    return in_thread(gateway.app, listener, certificate)
+
+
+@contextmanager
+def in_thread(app: Starlette, listener: socket.socket, certificate: Path | None = None) -> Iterator[None]:
+    """Serve a web application in a thread, for the block. With a certificate, it speaks TLS."""
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
-        gateway.app,
+        app,
         ssl_certfile=certificate,
         log_config=None,
         log_level="critical",

@@ -4,21 +4,28 @@ import time
 from contextlib import suppress
 
 from fedleaf_common import identity
-from fedleaf_common.reports.page import render_server
+from fedleaf_common.lineage import Lineage
 from fedleaf_common.results import LabSummary, ServerResults, Traffic
 from fedleaf_common.storage import files
 from fedleaf_server.checkpoint import History
+from fedleaf_server.deployment import standing
 from fedleaf_server.deployment.folder import ServerFolder
 from fedleaf_server.deployment.presence import STALE_S, Live
-from fedleaf_server.deployment.seasons import Run, runs_in
+from fedleaf_server.deployment.seasons import Run, last_complete, runs_in
+
+RESULTS_FILE = "results.json"
+REPORT_FILE = "report.html"
 
 
 def summarise(folder: ServerFolder) -> ServerResults:
     """Return the present state of a server and its last run."""
-    run = next(reversed(runs_in(folder.runs)), None)
+    runs = runs_in(folder.runs)
+    run = runs[-1] if runs else None
     roster = folder.roster.read()
     live = _live(folder)
     history = run.history if run else History()
+    lineage = _newest_lineage(runs)
+    served = standing.served(run, roster) if run else set()
     labs = {
         lab: LabSummary(
             **dict(history.traffic.get(lab, Traffic())),
@@ -28,7 +35,9 @@ def summarise(folder: ServerFolder) -> ServerResults:
             rounds=sum(any(lab in labs for labs in summary.summed.values()) for summary in history.rounds),
             local=_local(history, lab),
             noisy=lab in history.labs and history.labs[lab].profile.noise > 0,
-            finished=lab in history.finished,
+            finished=lab in history.finished or lab in served,
+            runs=lineage.runs_of(lab),
+            activity=live.activity.get(lab) if live else None,
         )
         for lab, state in roster.states().items()
     }
@@ -43,21 +52,33 @@ def summarise(folder: ServerFolder) -> ServerResults:
         complete=history.ended,
         shared=list(history.limits),
         labs=labs,
-        unfinished=history.unfinished,
+        unfinished={lab: why for lab, why in history.unfinished.items() if lab in roster.keys.keys() - served},
         rounds=history.rounds,
         final_validation=history.final_score,
         fusion=history.tuning,
+        erased=run is not None and run.erased,
+        lineage=lineage,
+        withdrawals=roster.withdrawals,
+        page=live.page if live else None,
     )
 
 
-def publish(folder: ServerFolder, run: Run) -> ServerResults:
-    """Write the results and the report into the run's folder, and a copy at the top."""
+def publish(folder: ServerFolder) -> ServerResults:
+    """Write the results and the report into the last run's folder, and a copy at the top."""
+    from fedleaf_common.reports.page import render_server  # matplotlib, which `status` need not wait for.
+
     results = summarise(folder)
     page = render_server(results).encode()
-    for place in (run.folder, folder.path):
-        files.save(place / "results.json", results)
-        files.write_atomically(place / "report.html", page)
+    for place in (*(run.folder for run in runs_in(folder.runs)[-1:]), folder.path):
+        files.save(place / RESULTS_FILE, results)
+        files.write_atomically(place / REPORT_FILE, page)
     return results
+
+
+def _newest_lineage(runs: list[Run]) -> Lineage:
+    """That of the last run, or if it is erased, that of the weights from which the next will start."""
+    newest = runs[-1] if runs and not runs[-1].erased else last_complete(runs)
+    return newest.lineage if newest else Lineage()
 
 
 def _local(history: History, lab: str) -> list[str]:

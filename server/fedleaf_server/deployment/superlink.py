@@ -8,7 +8,7 @@ import ssl
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,10 +28,11 @@ _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
 
 @dataclass(frozen=True)
 class Running:
-    """A SuperLink that is up, and the depot through which messages pass to it in pieces."""
+    """A SuperLink that is up, and the depot through which messages pass to it in pieces. `stop` ends it."""
 
     link: Link
     depot: Depot
+    stop: Callable[[], None]
 
 
 @contextmanager
@@ -69,7 +70,7 @@ def superlink(folder: Path, log: Path) -> Iterator[Running]:
             files.write_atomically(folder / "pid", str(process.pid).encode())
             _await(http, process)
             link = Link(http, secret)
-            yield Running(link, Depot(link))
+            yield Running(link, Depot(link), process.kill)
         finally:
             process.kill()
             shutil.rmtree(folder, ignore_errors=True)
