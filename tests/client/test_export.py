@@ -14,6 +14,7 @@ from fedleaf_client.export.graph import MemberHeads, graph_of
 from fedleaf_client.export.heat_cells import with_cells
 from fedleaf_client.export.ood_detector import OodDetector
 from fedleaf_client.export.outputs import OutputModule
+from fedleaf_client.models import tracing
 from fedleaf_client.models.pooling import Pool
 from fedleaf_client.training.state import TrainingState
 from fedleaf_client.training.trainer import LocalTrainer
@@ -95,3 +96,33 @@ def test_the_hottest_cell_is_where_the_evidence_is(side):
     assert [divmod(int(own.argmax()), 7) for own in heat] == [(0, 6), (3, 0)]
     torch.testing.assert_close(probabilities, pool(maps).flatten(1).softmax(1), atol=1e-3, rtol=0)
     assert (strangeness > 1).all()
+
+
+@pytest.mark.slow
+def test_labs_share_the_traces_of_the_trial_and_of_training(tmp_path, recipe, monkeypatch):
+    traced = []
+    trace = tracing._trace
+
+    def noting(module, example, outputs, **options):
+        traced.append(outputs[0])
+        return trace(module, example, outputs, **options)
+
+    monkeypatch.setattr(tracing, "_trace", noting)
+    monkeypatch.setattr(tracing, "_traces", {})
+    monkeypatch.setenv("FEDLEAF_CACHE", str(tmp_path / "cache"))
+    labs = [make_lab(tmp_path / name, CLASSES[:count], train=3, test=1) for name, count in (("a", 2), ("b", 3))]
+    results = support.run(labs, tmp_path / "run", recipe, rounds=1, alone=False, device="cpu")
+    assert (traced.count("features"), traced.count("embedding")) == (1, 1)
+    assert [len(Model(tmp_path / "run" / "labs" / name / "model.onnx").labels) for name in results.labs] == [2, 3]
+    assert (tmp_path / "cache" / "features").is_dir()
+
+
+def test_a_backbone_that_cannot_be_exported_is_refused_before_the_rounds(tmp_path, recipe, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("No ONNX function found\nmore")
+
+    monkeypatch.setattr(tracing, "graph_of", fail)
+    lab = make_lab(tmp_path / "lab", CLASSES[:2], train=2, test=1)
+    with support.captured() as messages, pytest.raises(FedleafError, match=r"cannot be exported.*function found\)"):
+        support.run([lab], tmp_path / "run", recipe)
+    assert not messages.requests

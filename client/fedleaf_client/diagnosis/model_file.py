@@ -19,13 +19,18 @@ onnxruntime.disable_telemetry_events()
 
 
 def sealed(model: "onnx.ModelProto", metadata: Metadata) -> bytes:
-    """Protobuf reads two messages end to end as one, so the metadata can follow the bytes that it vouches for."""
+    """The content of a model file."""
+    return b"".join(sealed_parts(model, metadata))
+
+
+def sealed_parts(model: "onnx.ModelProto", metadata: Metadata) -> tuple[bytes, bytes]:
+    """The graph's bytes, and the metadata that vouches for them. Protobuf reads two messages end to end as one."""
     model.ClearField("metadata_props")
     graph = model.SerializeToString()
     end = type(model)()
     checked = metadata.model_copy(update={"checksum": Checksum(length=len(graph), crc32=zlib.crc32(graph))})
     end.metadata_props.add(key=KEY, value=files.to_json(checked))
-    return bytes(graph + end.SerializeToString())
+    return graph, end.SerializeToString()
 
 
 def session_of(model: Path | bytes, threads: int = 0) -> onnxruntime.InferenceSession:

@@ -28,7 +28,8 @@ from fedleaf_common.arrays import Floats, Pixels
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.storage import files
 
-TOLERANCE = 1e-3
+_TOLERANCES = {"cpu": 1e-3, "cuda": 1e-2}
+"""The gap in probability that rounding may leave, by the device that training ran its trunks on."""
 _CHECK_PHOTOS = 2
 
 
@@ -66,15 +67,16 @@ class Exporter:
             metadata = metadata.model_copy(update={"preparation": prepared.preparation})
         sides = {name: transform.preparation.size for name, transform in graph.transforms.items()}
         features = [_features(trainer.extractor, graph, tap, check) for tap in graph.taps]
-        with _modules_of(graph, answer, ensemble.state.offsets, trainer.extractor.hardware.device) as modules:
+        device = trainer.extractor.hardware.device
+        with _modules_of(graph, answer, ensemble.state.offsets, device) as modules:
             model = self._joined(graph.taps, modules, sides)
             blank = [torch.zeros(len(check), sides[tap.input], sides[tap.input], 3) for tap in graph.taps]
             expected = modules.probabilities(blank, features)
         unchecked = path.with_name(f".{path.name}.unchecked")
-        files.write_atomically(unchecked, model_file.sealed(model, metadata))
+        files.write_atomically(unchecked, *model_file.sealed_parts(model, metadata))
         exported = Model(unchecked)
         gap = float(np.abs(np.stack([exported.probabilities(photo.path) for photo in check]) - expected).max())
-        if not gap <= TOLERANCE:
+        if not gap <= _TOLERANCES[device.type]:
             files.remove(unchecked)
             raise FedleafError(f"The ONNX model differs from PyTorch by {gap:.2g}. Update onnxruntime and run again.")
         files.replace(unchecked, path)

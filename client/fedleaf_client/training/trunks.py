@@ -20,6 +20,7 @@ from fedleaf_client.training.device import Hardware
 from fedleaf_common.arrays import Floats, Pixels
 
 _BATCH = {"cpu": 4, "cuda": 32}
+_CHANNELS_LAST = (0, 2, 3, 1)
 _RELATIVE_TOLERANCE = 1e-3
 
 
@@ -100,11 +101,13 @@ class TrunkRunner:
     def run(self, pictures: list[Pixels]) -> list[Tensor]:
         """The output for up to `batch` pictures, on the CPU. A map has its channels last, as a tail reads them."""
         if self._session:
-            output = torch.from_numpy(self._session.run(None, {PIXELS: pictures[0][None]})[0])
+            # NumPy lays a map out, since PyTorch would start a team of threads for each of ours.
+            raw = self._session.run(None, {PIXELS: pictures[0][None]})[0]
+            output = torch.from_numpy(np.ascontiguousarray(raw.transpose(_CHANNELS_LAST) if raw.ndim == 4 else raw))
         else:
             output = self._in_pytorch(pictures)
-        output = output.to(torch.float32 if output.ndim == 2 else self._map_dtype)
-        return list((output.permute(0, 2, 3, 1) if output.ndim == 4 else output).contiguous().cpu())
+            output = (output.permute(_CHANNELS_LAST) if output.ndim == 4 else output).contiguous()
+        return list(output.to(torch.float32 if output.ndim == 2 else self._map_dtype).cpu())
 
     def _in_pytorch(self, pictures: list[Pixels]) -> Tensor:
         """A batch is padded to its full size, since kernels round differently at other sizes."""

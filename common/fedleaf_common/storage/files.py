@@ -65,17 +65,17 @@ S = TypeVar("S", bound=Stored)
 T = TypeVar("T")
 
 
-def write_atomically(path: Path, data: bytes, *, secret: bool = False) -> None:
+def write_atomically(path: Path, *parts: bytes, secret: bool = False) -> None:
     """Replace `path` so that a crash or a power cut leaves the old content or the new, and the new once this returns.
 
-    Only its owner can read a `secret`.
+    The content is the `parts` end to end. Only its owner can read a `secret`.
     """
     make_folder(path.parent)
     partial = partial_path(path)
     _patiently(lambda: partial.unlink(missing_ok=True))
     mode = 0o600 if secret else 0o666
     with _patiently(lambda: open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode))) as file:
-        file.write(data)
+        file.writelines(parts)
         file.flush()
         _sync(file.fileno())
     replace(partial, path)
