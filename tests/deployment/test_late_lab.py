@@ -42,7 +42,7 @@ def join_late(fedleaf, site, *options):
 
 @pytest.mark.slow
 def test_the_invite_carries_the_model_and_the_lab_makes_it_without_a_server(site, fedleaf):
-    assert "late: no model yet. Write a new invite" in fedleaf("server", "status", site.server.path)[1]
+    assert "late: without this run's model. Write a new invite" in fedleaf("server", "status", site.server.path)[1]
     Path("agreed.csv").write_text("healthy\nrust\nblight\n")
     fedleaf("server", "classes", site.server.path, "agreed.csv")
     assert "carries the model of run 1" in invite(fedleaf, site)
@@ -56,6 +56,16 @@ def test_the_invite_carries_the_model_and_the_lab_makes_it_without_a_server(site
     assert not join_late(fedleaf, site)[0]
     assert "invited, with the model" in fedleaf("server", "status", site.server.path)[1]
     assert not standing.unserved(choose_run(site.server.runs, StartOptions()), site.server.roster.read())
+
+
+def test_an_enrolled_lab_without_the_model_gets_it_by_a_new_invite_or_from_the_server(site, fedleaf):
+    token = site.invite("late").token
+    with site.server.roster.edit() as roster:
+        roster.enrol(token, "its key")
+    assert not site.status().labs["late"].finished
+    invite(fedleaf, site)
+    assert site.status().labs["late"].finished
+    assert standing.unserved(choose_run(site.server.runs, StartOptions()), site.server.roster.read()) == {"late"}
 
 
 def test_an_expired_or_damaged_invite_gives_no_model(site, fedleaf):

@@ -42,9 +42,15 @@ def running(site, **live):
 def test_the_page_says_who_is_there_what_is_awaited_and_what_to_do(site):
     with status_page.serving(site.server, 0) as address:
         text = httpx.get(address, trust_env=False).text
-    for part in ("Run 1: round 3 of 8", "Waiting for the answer of a.", "c: not connected", "After round 1", "50.0%"):
+    for part in (
+        "Run 1: round 3 of 8",
+        "Waiting for the answer of a.",
+        "w, c: not connected",
+        "After round 1",
+        "50.0%",
+    ):
         assert part in text
-    assert "w: the invite is unused" in text and "&lt;script&gt;alert" in text and "<script>alert" not in text
+    assert "&lt;script&gt;alert" in text and "<script>alert" not in text
 
 
 @pytest.mark.parametrize("headers", [{"host": "leaves.example.org"}, {"origin": "http://leaves.example.org"}])

@@ -52,7 +52,7 @@ def show_server(results: ServerResults) -> None:
         say(awaited)
     rows = []
     for name, lab in results.labs.items():
-        traffic = map(decimal, (lab.upload_bytes, lab.download_bytes))
+        traffic = [decimal(size) if size else "" for size in (lab.upload_bytes, lab.download_bytes)]
         rows.append([name, server_wording.lab_state(lab), server_wording.work(name, results), *traffic])
     table(["Lab", "State", "Work in the model", "Sent", "Received"], rows)
     if scores := server_wording.scores(results):

@@ -151,6 +151,7 @@ def revoke(folder: Folder, lab: LabName) -> None:
 @app.command()
 def withdraw(folder: Folder, lab: LabName, yes: consent.Yes = False) -> None:
     """Shut a lab out, and delete all weights that hold its work. This cannot be undone."""
+    from fedleaf_common.secure_sum.terms import MIN_LABS
     from fedleaf_server.deployment import withdrawal
     from fedleaf_server.deployment.seasons import last_complete, runs_in
 
@@ -166,6 +167,8 @@ def withdraw(folder: Folder, lab: LabName, yes: consent.Yes = False) -> None:
     if any(last.erased for last in runs_in(server.runs)[-1:]):
         print(f"The next run starts from {origin}. Unless the server is running, start it with:")
         print(f"  {typed('server', 'start', folder)}")
+        if len(server.roster.read().keys) < MIN_LABS:
+            print("Fewer than three labs are left. Invite another, or let two join with --allow-two-labs.")
     if done.erased:
         print(f"{server_wording.NOT_RECALLED}\n{server_wording.BROKEN_CIRCLE}")
 

@@ -69,7 +69,8 @@ def work(name: str, results: ServerResults) -> str:
     if not runs:
         return "deleted" if any(done.lab == name and done.erased for done in results.withdrawals) else "none"
     rounds = lineage.rounds_of(name)
-    return f"{rounds} round{'' if rounds == 1 else 's'} of {runs_named(runs)}"
+    where = f"of run {runs[0]}" if len(runs) == 1 else f"in {len(runs)} runs"
+    return f"{rounds} round{'' if rounds == 1 else 's'} {where}"
 
 
 def runs_named(numbers: Sequence[int]) -> str:
@@ -161,14 +162,13 @@ def _steps_for_labs(results: ServerResults) -> list[str]:
     if results.erased or not (results.running or results.complete):
         return expired
     if not results.running:
-        advice = "no model yet. Write a new invite with `fedleaf server invite`: it carries the model."
+        advice = "without this run's model. Write a new invite with `fedleaf server invite`: it carries the model."
         return step(["absent", "invited", "invite expired"], advice)
-    or_revoke = "To go on without a lab, use `fedleaf server revoke`."
-    return [
-        *step(["invited"], f"the invite is unused. Ask whether it arrived. {or_revoke}"),
-        *step(["absent"], f"not connected. Ask the lab to run its `fedleaf client join` again. {or_revoke}"),
-        *expired,
-    ]
+    advice = (
+        "not connected. If that lasts, ask the lab to run `fedleaf client join` with its invite. "
+        "To stop waiting for a lab, use `fedleaf server revoke`."
+    )
+    return [*step(["absent", "invited"], advice), *expired]
 
 
 def _accuracy(right: int, scored: int) -> float:

@@ -114,9 +114,13 @@ class Roster(files.Checksummed, frozen=False):
         return max(place for place, withdrawal in enumerate(self.withdrawals) if withdrawal.lab == lab)
 
     def handed(self, run_id: str) -> set[str]:
-        """Return the labs whose invite in force carries a run's model."""
+        """Return the labs that can reach the server only by an invite that carries a run's model."""
         tickets = [ticket for ticket in self.tickets.values() if ticket.carries == run_id]
         return {ticket.lab for ticket in tickets if ticket.used_by == self.keys.get(ticket.lab)}
+
+    def sent_model(self, run_id: str) -> set[str]:
+        """Return the labs with an invite that carries a run's model. Some may still come with an earlier one."""
+        return {ticket.lab for ticket in self.tickets.values() if ticket.carries == run_id}
 
     def lab_with(self, key: str) -> str:
         """Return the lab that is enrolled under a key. Raises RefusedError if there is none."""

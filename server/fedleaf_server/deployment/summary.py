@@ -8,7 +8,6 @@ from fedleaf_common.lineage import Lineage
 from fedleaf_common.results import LabSummary, ServerResults, Traffic
 from fedleaf_common.storage import files
 from fedleaf_server.checkpoint import History
-from fedleaf_server.deployment import standing
 from fedleaf_server.deployment.folder import ServerFolder
 from fedleaf_server.deployment.presence import STALE_S, Live
 from fedleaf_server.deployment.seasons import Run, last_complete, runs_in
@@ -25,7 +24,7 @@ def summarise(folder: ServerFolder) -> ServerResults:
     live = _live(folder)
     history = run.history if run else History()
     lineage = _newest_lineage(runs)
-    served = standing.served(run, roster) if run else set()
+    served = {*history.finished, *(roster.sent_model(run.manifest.briefing.run_id) if run else ())}
     labs = {
         lab: LabSummary(
             **dict(history.traffic.get(lab, Traffic())),
@@ -35,7 +34,7 @@ def summarise(folder: ServerFolder) -> ServerResults:
             rounds=sum(any(lab in labs for labs in summary.summed.values()) for summary in history.rounds),
             local=_local(history, lab),
             noisy=lab in history.labs and history.labs[lab].profile.noise > 0,
-            finished=lab in history.finished or lab in served,
+            finished=lab in served,
             runs=lineage.runs_of(lab),
             activity=live.activity.get(lab) if live else None,
         )
