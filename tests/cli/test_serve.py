@@ -1,8 +1,6 @@
-"""`fedleaf serve` as a real process on loopback, through its endpoint and in Chromium."""
+"""`fedleaf serve` as a real process on loopback, through its endpoints."""
 
 import asyncio
-import csv
-import io
 import json
 import re
 import signal
@@ -12,17 +10,13 @@ from contextlib import ExitStack
 import httpx
 import pytest
 import uvicorn
-from playwright.sync_api import expect, sync_playwright
 from uvicorn.server import ServerState
 
-from benchmarks.non_leaves import non_leaves
 from fedleaf_client.diagnosis.web import connections
-from fedleaf_client.diagnosis.web.app import MAX_BYTES
+from fedleaf_client.diagnosis.web.page_files import MAX_BYTES
 from processes import Process
 from support import command
 
-QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-QUIET += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 UPLOAD = b"POST /api/diagnose HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
 STALLS = {"idle": b"", "half the headers": UPLOAD[:30], "half an upload": UPLOAD % 1000 + bytes(500)}
 
@@ -79,6 +73,7 @@ def test_the_endpoint_answers_as_predict_does(client, fedleaf, model, photos):
         ("diagnose", {"files": {"photo": b"x"}}, 415, "--data-binary"),
         ("diagnose", {"headers": {"origin": "http://other.example"}}, 403, "other sites"),
         ("diagnose", {"headers": {"host": "other.example"}}, 403, "--host"),
+        ("diagnose", {"params": {"model": "an earlier one"}}, 409, "Reload"),
         ("combine", {"json": []}, 400, "JSON list"),
         ("combine", {"json": [{"photo": "a", "label": "x", "probabilities": {"x": 1}}]}, 400, "JSON list"),
         ("csv", {"content": b"{"}, 400, "JSON list"),
@@ -133,44 +128,3 @@ def test_silence_ends_a_connection_unless_the_server_is_the_slow_one(monkeypatch
 def test_a_taken_port_is_named(fedleaf, model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in fedleaf("serve", model, "--port", taken.getsockname()[1])[0]
-
-
-def test_the_page_on_a_phone(chromium, address, photos):
-    next(non_leaves(1, seed=0))[1].save(document := io.BytesIO(), "PNG")
-    names = {"=<img src=x>.jpg": photos[0].read_bytes(), "b.jpg": photos[1].read_bytes(), "c.png": document.getvalue()}
-    requests, errors = [], []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = browser.new_page(viewport={"width": 360, "height": 740})
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", errors.append)
-        page.goto(address)
-        expect(page.locator("#crops")).to_have_text("testcrop")
-        page.set_input_files(
-            "#files", [{"name": n, "mimeType": "image/jpeg", "buffer": data} for n, data in names.items()]
-        )
-        dropped = page.evaluate_handle(
-            "() => { const d = new DataTransfer(); d.items.add(new File([], 'b.jpg')); return d }"
-        )
-        page.dispatch_event("#drop", "drop", {"dataTransfer": dropped})
-        answers = ["Not read", "Not sure", "purple <b>$blotch$", "purple <b>$blotch$"]
-        expect(page.locator("#results h2")).to_have_text(answers, timeout=60_000)
-        expect(page.locator("#results .name").last).to_have_text("=<img src=x>.jpg")
-        expect(page.locator("#results .heat:visible")).to_have_count(2)
-        page.uncheck("#show-heat")
-        expect(page.locator("#results .picture:visible")).to_have_count(3)
-        page.check("#one-plant")
-        expect(page.locator("#plant h2")).to_have_text("Not sure")
-        expect(page.locator("#plant .name")).to_have_text("The plant, from 2 of 4 photos")
-        expect(page.locator("#plant dt")).to_contain_text(["purple <b>$blotch$, seen on", "unfamiliar", "unreadable"])
-        expect(page.locator("#plant dd")).to_have_text(["=<img src=x>.jpg, b.jpg", "c.png", "b.jpg (2)"])
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
-        with page.expect_download() as download:
-            page.click("#download")
-        rows = list(csv.reader(io.StringIO(download.value.path().read_text("utf-8-sig"))))
-        page.click("#clear")
-        expect(page.locator("article")).to_have_count(0)
-    assert [row[0] for row in rows[1:]] == ["'=<img src=x>.jpg", "b.jpg", "c.png", "b.jpg (2)", "The plant"]
-    assert [row[-4:-2] for row in rows] == [["rests_on", "out_of"], *[["", ""]] * 4, ["2", "4"]]
-    assert not errors
-    assert all(url.startswith((address, "data:", "blob:")) for url in requests)

@@ -19,11 +19,15 @@ from fedleaf_common.reports.wording import percent
 
 if TYPE_CHECKING:
     from fedleaf_client.diagnosis.model import Model
+    from fedleaf_client.diagnosis.web.local_words import LocalWords
 
 app = group("")
 
 ModelFile = Annotated[Path, Argument(help="A lab's model.onnx.")]
 Labelled = Annotated[Path, Argument(help="A folder of labelled photos, or a table.")]
+Words = Annotated[
+    Path | None, Option(metavar="FILE", help="Local names, advice and a translation: see `fedleaf words`.")
+]
 
 
 @app.command()
@@ -57,13 +61,43 @@ def serve(
     model: ModelFile,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 lets phones on your network in.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 8765,
+    words: Words = None,
 ) -> None:
     """Diagnose photos on a page in your browser."""
     from fedleaf_client.diagnosis.web import serving
     from fedleaf_client.diagnosis.web.app import web_app
 
     with suppress(KeyboardInterrupt):
-        serving.serve(web_app(_load(model), host), host, port, Progress())
+        loaded = _load(model)
+        serving.serve(web_app(loaded, _local_words(words, loaded), host), host, port, Progress())
+
+
+@app.command("app")
+def write_app(
+    model: ModelFile,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write. An earlier app there is replaced.")],
+    words: Words = None,
+    runtime: Annotated[
+        Path | None, Option(metavar="FILE", help="The package onnxruntime-web.  [default: fetched with npm]")
+    ] = None,
+) -> None:
+    """Write a web app that diagnoses on a phone, without a network."""
+    from fedleaf_client.diagnosis.web import static_app
+
+    loaded = _load(model)
+    size = static_app.write_app(loaded, out, _local_words(words, loaded), runtime, Progress())
+    print(visible(f"The app is in {out}. A phone downloads {decimal(size)}, once."))
+    print("Publish that folder at an https address. Anyone who can open it can copy the model.")
+    print(visible(f'To try it here: python -m http.server --bind 127.0.0.1 --directory "{out}"'))
+
+
+@app.command("words")
+def write_words(model: ModelFile, out: Annotated[Path, Option(metavar="FILE", help="The TOML file to write.")]) -> None:
+    """Write a file in which to put local names, advice and a translation for `app` and `serve`."""
+    from fedleaf_client.diagnosis.web.words_template import write_template
+
+    write_template(fedleaf.load(model).metadata, out)
+    print(visible(f"Edit {out}, and give it to fedleaf app or fedleaf serve as --words."))
 
 
 @app.command()
@@ -100,3 +134,13 @@ def _load(path: Path) -> "Model":
     for line in warnings(model.metadata):
         print(visible(line), file=sys.stderr)
     return model
+
+
+def _local_words(path: Path | None, model: "Model") -> "LocalWords":
+    from fedleaf_client.diagnosis.web.local_words import LocalWords, read_words
+    from fedleaf_client.diagnosis.web.shown_classes import notes
+
+    words = read_words(path) if path else LocalWords()
+    for line in notes(model.metadata, words):
+        print(one_line(line), file=sys.stderr)
+    return words

@@ -15,6 +15,15 @@ DOUBTS: dict[Doubt, str] = {
     "set_aside": "Half the photos or more were set aside, or one that pointed elsewhere. Look at those leaves.",
 }
 UNVERIFIED = "Unverified locally: only other labs had photos of this class."
+WARNINGS = {
+    "warning_generated": "This model knows only the demo's generated leaves. Do not trust it on real photos.",
+    "warning_uncalibrated": (
+        "This model is from fedleaf 0.1.0: it is not calibrated, and answers even for a picture with no leaf. "
+        "Train it again."
+    ),
+    "warning_never_sure": "This model had too few photos to learn how the crop looks, so it is never sure.",
+    "warning_background": TELLING_BACKGROUND,
+}
 
 
 def sentence(diagnosis: Diagnosis) -> str:
@@ -50,16 +59,18 @@ def _set_aside(plant: Plant) -> list[str]:
 
 def warnings(metadata: Metadata) -> list[str]:
     """What anyone who uses this model must be told."""
-    lines = {
-        "This model knows only the demo's generated leaves. Do not trust it on real photos.": metadata.generated,
-        "This model is from fedleaf 0.1.0: it is not calibrated, and answers even for a picture with no leaf. "
-        "Train it again.": not metadata.safeguards,
-        "This model had too few photos to learn how the crop looks, so it is never sure.": (
-            metadata.safeguards and not metadata.safeguards.familiar_photos
-        ),
-        TELLING_BACKGROUND: metadata.telling_background,
+    return [WARNINGS[key] for key in warning_keys(metadata)]
+
+
+def warning_keys(metadata: Metadata) -> list[str]:
+    """The keys of the `WARNINGS` that hold for this model."""
+    holds = {
+        "warning_generated": metadata.generated,
+        "warning_uncalibrated": not metadata.safeguards,
+        "warning_never_sure": metadata.safeguards and not metadata.safeguards.familiar_photos,
+        "warning_background": metadata.telling_background,
     }
-    return [line for line, holds in lines.items() if holds]
+    return [key for key in WARNINGS if holds[key]]
 
 
 def csv_text(diagnoses: Sequence[Diagnosis], labels: Sequence[str], shown: Callable[[str], str] = str) -> str:

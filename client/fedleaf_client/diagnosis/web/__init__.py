@@ -1,1 +1,1 @@
-"""`fedleaf serve`: a page and a JSON endpoint for one model."""
+"""The page for the field: served for one model by `fedleaf serve`, or written as an app by `fedleaf app`."""

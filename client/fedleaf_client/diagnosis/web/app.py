@@ -15,36 +15,44 @@ from fedleaf_client.diagnosis import wording
 from fedleaf_client.diagnosis.answers import Diagnosis
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.diagnosis.web.guards import body_of, guarded_app
+from fedleaf_client.diagnosis.web.local_words import LocalWords
+from fedleaf_client.diagnosis.web.page_files import MAX_BYTES, model_id, page_files
 from fedleaf_client.imaging.encoding import inline
 
-MAX_BYTES = 40_000_000
 _PICTURE_SIDE = 640
-_FILES = {"/": "page.html", "/page.css": "page.css", "/page.js": "page.js"}
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "json": "application/json",
+    "png": "image/png",
+}
 _DIAGNOSES = TypeAdapter(list[Diagnosis])
 
 
-def web_app(model: Model, host: str) -> Starlette:
-    """The page and its endpoints for one model.
+def web_app(model: Model, words: LocalWords, host: str) -> Starlette:
+    """The page and its endpoints for one model, which runs here and not in the browser.
 
     `host` is the one name, beside localhost and bare addresses, by which the page may be reached.
     """
     one_at_a_time = anyio.CapacityLimiter(1)
+    files = page_files(model, words)
+    served_id = model_id(model)
 
     async def page(request: Request) -> Response:
-        path = Path(__file__).with_name(_FILES[request.url.path])
-        return Response(path.read_bytes(), media_type=_TYPES[path.suffix])
+        path = request.url.path.removeprefix("/") or "index.html"
+        return Response(files[path], media_type=_TYPES[path.rpartition(".")[2]])
 
     async def describe(request: Request) -> Response:
         known = model.metadata.model_dump(mode="json", include={"crops", "tested", "sure_from"})
-        words = {"warnings": wording.warnings(model.metadata), "doubts": wording.DOUBTS, "caveat": wording.UNVERIFIED}
-        return JSONResponse(
-            {"classes": model.labels, "unverified": model.unverified, "max_bytes": MAX_BYTES} | known | words
-        )
+        classes = {"classes": model.labels, "unverified": model.unverified}
+        return JSONResponse(classes | known | {"warnings": wording.warnings(model.metadata)})
 
     async def diagnose(request: Request) -> Response:
         if request.headers.get("content-type", "").startswith("multipart/"):
             raise HTTPException(415, "Send the photo itself as the body, as curl --data-binary @leaf.jpg does.")
+        if request.query_params.get("model", served_id) != served_id:
+            raise HTTPException(409, "Another model is served now. Reload the page.")
         name = request.query_params.get("name", "photo")
         content = await body_of(request, MAX_BYTES)
         return await anyio.to_thread.run_sync(_diagnosed, model, name, content, limiter=one_at_a_time)
@@ -58,7 +66,8 @@ def web_app(model: Model, host: str) -> Starlette:
         return Response(text.encode("utf-8-sig"), media_type="text/csv")
 
     posts = {"/api/diagnose": diagnose, "/api/combine": combine, "/api/csv": csv}
-    return guarded_app(dict.fromkeys(_FILES, page) | {"/api/model": describe}, posts, host)
+    gets = {f"/{path}": page for path in ("", *files)} | {"/api/model": describe}
+    return guarded_app(gets, posts, host)
 
 
 def _diagnosed(model: Model, name: str, content: bytes) -> Response:
