@@ -95,7 +95,7 @@ def static_site(folder):
 def photograph(page, *pictures, each=False):
     """Add photos to the plant on the screen, or as a plant `each`."""
     expect(page.locator("#plant")).to_be_visible()
-    page.set_input_files("#files", [p if isinstance(p, dict) else upload(p) for p in pictures])
+    page.set_input_files("#files", [upload(p) if isinstance(p, str) else p for p in pictures])
     if len(pictures) > 1:
         press(page, "No, one plant each" if each else "Yes, all of this plant")
 

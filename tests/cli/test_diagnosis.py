@@ -270,6 +270,6 @@ def test_the_manuals_install_for_diagnosis_alone(model, tests, tmp_path):
     assert not alone("inspect", tests).returncode
     assert not alone("segment", tests, "--out", "masks").returncode
     assert not subprocess.run(
-        [tmp_path / "venv/bin/python", "-c", "import fedleaf_client.diagnosis.web.serving"]
+        [tmp_path / "venv/bin/python", "-c", "from fedleaf_client.diagnosis.web import app, serving"]
     ).returncode
     assert alone("simulate", tests, "--out", "run").stderr.startswith("Error: This command needs")

@@ -28,8 +28,9 @@ ANSWERS = """async ([plants, sureFrom]) => {
 }"""
 INPUT = """async ([content, size]) => {
     const { modelInput } = await import("./worker/input.js");
-    const file = new Blob([Uint8Array.fromBase64(content)]);
-    return new Uint8Array(await modelInput(file, await createImageBitmap(file), size)).toBase64();
+    const { Photo } = await import("./worker/photo.js");
+    const bytes = Uint8Array.from(atob(content), (character) => character.charCodeAt(0));
+    return btoa(String.fromCharCode(...(await modelInput(new Photo(bytes.buffer), size))));
 }"""
 
 
@@ -56,35 +57,39 @@ def test_answers_for_photos_and_plants(page, colours):
 
 
 def photos():
-    """Files by name, each with the mean difference in grey levels that its input may have."""
+    """Files of many kinds, each with a name."""
     leaf = draw_leaf(SHAPE, SYMPTOMS["black_spot"], np.random.default_rng(0))
     clear = leaf.convert("RGBA")
     clear.putalpha(Image.linear_gradient("L"))
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"temp").replace(b"gXYZ", b"rXYZ").replace(b"temp", b"gXYZ")
     cases = {
-        "smaller than the input": (leaf.resize((50, 31)), "PNG", {}, 0.01),
-        "PNG": (leaf.resize((333, 250)), "PNG", {}, 0.01),
-        "transparent": (clear, "PNG", {}, 0.6),
-        "grey": (leaf.convert("L").resize((120, 90)), "JPEG", {}, 0.01),
-        "a colour profile": (leaf, "JPEG", {"icc_profile": swapped}, 1),
-        "12 megapixels": (leaf.resize((4000, 3000)), "JPEG", {}, 1),
+        "smaller than the input": (leaf.resize((50, 31)), "PNG", {}),
+        "PNG": (leaf.resize((333, 250)), "PNG", {}),
+        "transparent": (clear, "PNG", {}),
+        "grey": (leaf.convert("L").resize((120, 90)), "JPEG", {}),
+        "a colour profile": (leaf, "JPEG", {"icc_profile": swapped}),
+        "odd sides": (leaf.resize((1003, 757)), "JPEG", {"progressive": True}),
+        "12 megapixels": (leaf.resize((4032, 3024)), "JPEG", {}),
     }
     for orientation in range(1, 9):
         tags = Image.Exif()
         tags[ExifTags.Base.Orientation] = orientation
-        cases[f"orientation {orientation}"] = (leaf.resize((480, 200 + 40 * orientation)), "JPEG", {"exif": tags}, 1)
-    for name, (picture, kind, options, tolerance) in cases.items():
+        cases[f"orientation {orientation}"] = (leaf.resize((480, 200 + 40 * orientation)), "JPEG", {"exif": tags})
+    for name, (picture, kind, options) in cases.items():
         picture.save(file := io.BytesIO(), kind, quality=90, **options)
-        yield name, file.getvalue(), tolerance
+        yield name, file.getvalue()
 
 
-def test_the_models_input(page):
+@pytest.mark.parametrize(("can_draft", "grey_levels"), [(True, 0.02), (False, 0.4)])
+def test_the_models_input(page, can_draft, grey_levels):
+    if not can_draft:
+        page.evaluate("delete window.ImageDecoder")
     size = 64
-    for name, content, tolerance in photos():
+    for name, content in photos():
         ours = to_input(decode(Path(), size, content), size).ravel().astype(int)
         theirs = base64.b64decode(page.evaluate(INPUT, [base64.b64encode(content).decode(), size]))
-        assert np.abs(np.frombuffer(theirs, np.uint8) - ours).mean() < tolerance, name
+        assert np.abs(np.frombuffer(theirs, np.uint8) - ours).mean() < grey_levels, name
 
 
 def test_intervals_and_cells(page):

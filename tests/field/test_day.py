@@ -175,17 +175,20 @@ def test_two_tabs_keep_each_others_changes(page, served):
     assert [(row["note"], row["status"]) for row in table(other)] == [("from the other tab", "confirmed")]
 
 
-def test_a_full_store_is_reported_while_all_is_saved_and_what_does_not_fit_can_be_exported(profile, served):
+def test_a_full_store_is_reported_while_all_is_saved_and_what_does_not_fit_can_be_exported(profile, served, tmp_path):
     def heavy(megabytes):
         """A file of noise that nothing can read, so that it is kept at its full size."""
-        return {"name": "a.heic", "mimeType": "image/heic", "buffer": noise(megabytes, side=577).tobytes() * megabytes}
+        (path := tmp_path / f"{megabytes}.heic").write_bytes(noise(megabytes, side=577).tobytes() * megabytes)
+        return path
 
     page = profile().new_page()
     devtools = page.context.new_cdp_session(page)
     devtools.send("Storage.overrideQuotaForOrigin", {"origin": served.address, "quotaSize": 18_000_000})
     page.goto(served.address)
     notices = page.locator("#notices")
-    photograph(page, "rust", heavy(3), each=True)
+    photograph(page, "rust")
+    next_plant(page)
+    photograph(page, heavy(3))
     expect(notices).to_contain_text("nearly full")
     page.reload()
     expect(notices).to_contain_text("nearly full")

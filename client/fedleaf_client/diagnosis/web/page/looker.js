@@ -20,9 +20,11 @@ function start() {
 }
 
 // The reply to one of the worker's jobs. It has `trouble` if the fault is not the photo's.
-export function ask(job, file) {
+// The worker gets the file's bytes: the file itself would keep its room on the disk until the worker forgot it.
+export async function ask(job, file) {
+  const bytes = await file?.arrayBuffer().catch(() => new ArrayBuffer(0));
   if (!worker) start();
   const number = asked++;
-  worker.postMessage({ number, job, file, settings });
+  worker.postMessage({ number, job, bytes, settings }, bytes ? [bytes] : []);
   return new Promise((resolve) => replies.set(number, resolve));
 }

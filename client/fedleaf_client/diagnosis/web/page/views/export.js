@@ -8,8 +8,6 @@ import { plots } from "../plots.js";
 import { say } from "../words.js";
 import { $, element, fill } from "./dom.js";
 
-const DOWNLOAD_MS = 60_000;
-
 function chosenPlants() {
   const plot = plots().find(({ key }) => `plot ${key}` === $("#export-plot").value);
   return plot ? plot.plants.reverse() : recordedPlants();
@@ -26,10 +24,11 @@ export async function showExport() {
   $("#not-kept").hidden = Boolean(await navigator.storage?.persisted());
 }
 
+// The address is given up when the user leaves the screen. Until then, deleting its photos would free no room.
 function download(blob, name) {
   const href = URL.createObjectURL(blob);
   element("a", { href, download: name }).click();
-  setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
+  addEventListener("hashchange", () => URL.revokeObjectURL(href), { once: true });
 }
 
 // As in 2027-03-09-140500.

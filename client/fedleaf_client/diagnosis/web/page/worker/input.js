@@ -1,5 +1,6 @@
 // A photo as the model's input. A canvas would resize it in the browser's own way, and move answers that are close.
 // So this takes the steps of decode.py, and tests compare the two.
+import { JPEG_REDUCTIONS } from "./photo.js";
 import { canvasOf } from "./pictures.js";
 
 const HEADROOM = 1.3;
@@ -8,17 +9,20 @@ const MAX_REDUCTION = 16;
 const STRIP_PIXELS = 1_000_000;
 
 // RGB bytes, `size` by `size`.
-export async function modelInput(file, bitmap, size) {
-  const [first, second] = new Uint8Array(await file.slice(0, 2).arrayBuffer());
-  const small = reduced(bitmap, reductionOf(bitmap, size, first === 0xff && second === 0xd8));
-  return squeezedAndTurned(squeezedAndTurned(small, size), size).pixels;
+export async function modelInput(photo, size) {
+  return squeezedAndTurned(squeezedAndTurned(await smallPixels(photo, size), size), size).pixels;
 }
 
-// libjpeg decodes at a half, a quarter or an eighth. Other files are reduced only if they are huge.
-function reductionOf({ width, height }, size, isJpeg) {
-  const most = Math.max(1, Math.floor(Math.min(width, height) / Math.round(HEADROOM * size)));
-  if (isJpeg) return [8, 4, 2, 1].find((reduction) => reduction <= most);
-  return width * height > MAX_KEPT_PIXELS ? Math.min(most, MAX_REDUCTION) : 1;
+// A JPEG is decoded at a half, a quarter or an eighth if that leaves enough. Other files are reduced only if huge.
+async function smallPixels(photo, size) {
+  const mostOf = ({ width, height }) => Math.max(1, Math.floor(Math.min(width, height) / Math.round(HEADROOM * size)));
+  if (photo.jpegSize) {
+    const reduction = JPEG_REDUCTIONS.findLast((candidate) => candidate <= mostOf(photo.jpegSize));
+    const draft = await photo.draft(reduction);
+    return draft ? reduced(draft, 1) : reduced(await photo.whole(), reduction);
+  }
+  const whole = await photo.whole();
+  return reduced(whole, whole.width * whole.height > MAX_KEPT_PIXELS ? Math.min(mostOf(whole), MAX_REDUCTION) : 1);
 }
 
 // The mean of each square of pixels. It reads strip by strip, since phones limit a canvas's size.

@@ -1,7 +1,7 @@
 // Diagnosis in this browser, with ONNX Runtime Web.
 import { answerOf } from "../answers.js";
 import { modelInput } from "./input.js";
-import { copyOf, decoded, heatMapOf } from "./pictures.js";
+import { copyOf, heatMapOf } from "./pictures.js";
 
 const HOME = new URL("..", import.meta.url);
 
@@ -14,7 +14,7 @@ export async function load({ on_device: paths }) {
   if (!model) return { trouble: "no_connection" };
   runtime = await import(new URL(paths.script, HOME));
   Object.assign(runtime.env.wasm, { wasmBinary: wasm, numThreads: 1 });
-  session = await runtime.InferenceSession.create(new Uint8Array(model), { logSeverityLevel: 3 });
+  session = await runtime.InferenceSession.create(model, { logSeverityLevel: 3 });
   return {};
 }
 
@@ -30,23 +30,18 @@ async function joined(paths) {
     whole.set(piece, filled);
     filled += piece.length;
   }
-  return whole.buffer;
+  return whole;
 }
 
-export async function diagnose(file, { model }) {
-  const bitmap = await decoded(file);
-  if (!bitmap) return { error: "unreadable" };
-  try {
-    const pixels = await modelInput(file, bitmap, model.size);
-    const outputs = await session.run({ photos: new runtime.Tensor("uint8", pixels, [1, model.size, model.size, 3]) });
-    const probabilities = [...outputs.probabilities.data];
-    if (!probabilities.every(Number.isFinite)) return { trouble: "model_failed" };
-    // A model of fedleaf 0.1.0 gives neither strangeness nor heat.
-    const answer = answerOf(probabilities, outputs.strangeness?.data[0] ?? 0, model.sure_from);
-    const pictures = await copyOf(bitmap);
-    if (outputs.heat) pictures.heatMap = await heatMapOf(bitmap, outputs.heat.data, outputs.heat.dims[1]);
-    return { answer, pictures };
-  } finally {
-    bitmap.close();
-  }
+export async function diagnose(photo, { model }) {
+  const pixels = await modelInput(photo, model.size).catch(() => null);
+  if (!pixels) return { error: "unreadable" };
+  const outputs = await session.run({ photos: new runtime.Tensor("uint8", pixels, [1, model.size, model.size, 3]) });
+  const probabilities = [...outputs.probabilities.data];
+  if (!probabilities.every(Number.isFinite)) return { trouble: "model_failed" };
+  // A model of fedleaf 0.1.0 gives neither strangeness nor heat.
+  const answer = answerOf(probabilities, outputs.strangeness?.data[0] ?? 0, model.sure_from);
+  const pictures = await copyOf(photo);
+  if (outputs.heat) pictures.heatMap = await heatMapOf(photo.smallest, outputs.heat.data, outputs.heat.dims[1]);
+  return { answer, pictures };
 }

@@ -1,14 +1,14 @@
 // Diagnosis by `fedleaf serve`, which also applies a recipe's preprocessing.
-import { copyOf, decoded } from "./pictures.js";
+import { Photo } from "./photo.js";
+import { copyOf } from "./pictures.js";
 
 const PATIENCE_MS = 180_000;
 const REFUSALS = { 409: { trouble: "model_changed" }, 413: { error: "too_large" }, 500: { trouble: "model_failed" } };
 
-export async function diagnose(file, { model }) {
+export async function diagnose(photo, { model }) {
   const address = new URL(`../api/diagnose?model=${model.id}`, import.meta.url);
-  const response = await fetch(address, { method: "POST", body: file, signal: AbortSignal.timeout(PATIENCE_MS) }).catch(
-    () => null,
-  );
+  const request = { method: "POST", body: photo.bytes, signal: AbortSignal.timeout(PATIENCE_MS) };
+  const response = await fetch(address, request).catch(() => null);
   const said = await response?.json().catch(() => null);
   if (!said) return { trouble: "no_connection" };
   if (response.status === 422) return { error: /limit|megapixels|memory/.test(said.error) ? "too_large" : "unreadable" };
@@ -18,13 +18,11 @@ export async function diagnose(file, { model }) {
   const probabilities = labels.map((label) => said.probabilities[label]);
   const answer = { probabilities, best: labels.indexOf(said.label), doubt: said.doubt, affected: said.affected };
   // The server reads kinds of file that the browser does not, such as TIFF.
-  const bitmap = (await decoded(file)) ?? (await decoded(blobOf(said.picture)));
-  const pictures = await copyOf(bitmap).finally(() => bitmap.close());
-  if (said.heat_map) pictures.heatMap = blobOf(said.heat_map);
+  const pictures = await copyOf(photo).catch(() => copyOf(new Photo(bytesOf(said.picture))));
+  if (said.heat_map) pictures.heatMap = new Blob([bytesOf(said.heat_map)], { type: "image/jpeg" });
   return { answer, pictures };
 }
 
-function blobOf(dataAddress) {
-  const bytes = Uint8Array.from(atob(dataAddress.split(",")[1]), (character) => character.charCodeAt(0));
-  return new Blob([bytes], { type: "image/jpeg" });
+function bytesOf(dataAddress) {
+  return Uint8Array.from(atob(dataAddress.split(",")[1]), (character) => character.charCodeAt(0)).buffer;
 }

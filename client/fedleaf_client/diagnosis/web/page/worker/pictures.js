@@ -1,13 +1,10 @@
 // The pictures that are kept of a photo. They are drawn afresh, so none has the photo's tags, such as its position.
-const COPY_SIDE = 1600;
+import { JPEG_REDUCTIONS } from "./photo.js";
+
+const COPY_SIDE = 2048;
 const THUMBNAIL_SIDE = 192;
 const HEAT_SIDE = 480;
 const TINT = [255, 0, 200];
-
-// The photo upright and in sRGB, or null if this browser cannot read it.
-export function decoded(file) {
-  return createImageBitmap(file).catch(() => null);
-}
 
 // A white canvas to draw on.
 export function canvasOf(width, height) {
@@ -29,9 +26,13 @@ function jpeg({ canvas }, quality) {
   return canvas.convertToBlob({ type: "image/jpeg", quality });
 }
 
-export async function copyOf(bitmap) {
-  const copy = within(bitmap, COPY_SIDE);
-  return { copy: await jpeg(copy, 0.92), thumbnail: await jpeg(within(copy.canvas, THUMBNAIL_SIDE), 0.8) };
+// The { copy, thumbnail } of a photo. Rejects if this browser cannot read it.
+export async function copyOf(photo) {
+  const longest = photo.jpegSize && Math.max(photo.jpegSize.width, photo.jpegSize.height);
+  const reduction = JPEG_REDUCTIONS.find((candidate) => longest / candidate <= COPY_SIDE) ?? JPEG_REDUCTIONS.at(-1);
+  const bitmap = (longest && (await photo.draft(reduction))) || (await photo.whole());
+  const copy = await jpeg(within(bitmap, COPY_SIDE), 0.9);
+  return { copy, thumbnail: await jpeg(within(photo.smallest, THUMBNAIL_SIDE), 0.8) };
 }
 
 // The photo, dimmed but for what speaks for the answer, which is outlined and tinted in a colour that no leaf has.
