@@ -20,13 +20,16 @@ _Answer = Callable[[Lab, Any], Any]
 
 _ANSWERS: dict[type[Request], _Answer] = {
     messages.Describe: Lab.describe,
+    messages.Survey: Lab.survey,
     messages.Train: Lab.train,
     messages.Deliver: Lab.deliver,
     messages.Review: Lab.review,
     messages.ScoreMembers: Lab.score_members,
     messages.ScoreFusions: Lab.score_fusions,
+    messages.Calibrate: Lab.calibrate,
+    messages.Compare: Lab.compare,
     messages.Finish: Lab.finish,
-    messages.Open: lambda lab, request: _masker(lab).open(request, lab.weight, names_classes=lab.names_classes),
+    messages.Open: lambda lab, request: _masker(lab).open(request, lab.weight, names_classes=lab.adds_classes),
     messages.Share: lambda lab, request: _masker(lab).share(request),
     messages.Confirm: lambda lab, request: _masker(lab).confirm(request),
     messages.Unmask: lambda lab, request: _masker(lab).unmask(request),
@@ -96,6 +99,8 @@ def _phase(request: Request, rounds: int) -> str | None:
             return with_score(f"Round {request.number} of {rounds}", request.score)
         case messages.ScoreMembers():
             return "Tuning the fusion."
+        case messages.Compare():
+            return "Training alone, to compare."
         case messages.Finish():
             return with_score("Testing and exporting", request.score)
     return None

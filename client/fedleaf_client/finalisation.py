@@ -8,15 +8,17 @@ from pathlib import Path
 from fedleaf_client.diagnosis import answers, origin
 from fedleaf_client.diagnosis.metadata import Metadata, ModelClass, Tested
 from fedleaf_client.ensemble import model_choice
+from fedleaf_client.ensemble.finishing import Finishing
 from fedleaf_client.ensemble.members import Ensemble
 from fedleaf_client.ensemble.selection import Selection, select
 from fedleaf_client.export import torch_model
 from fedleaf_client.export.exporter import Exporter
 from fedleaf_client.export.graph import Graph, graph_of
-from fedleaf_client.export.ood_detector import OodDetector
+from fedleaf_client.export.ood_detector import OodDetector, detector_for
 from fedleaf_client.export.outputs import OutputModule
 from fedleaf_client.inspection.background import check_background
 from fedleaf_common.config.ensemble_spec import FROZEN
+from fedleaf_common.protocol.messages import Finish
 from fedleaf_common.results import (
     CalibrationInfo,
     ClassInfo,
@@ -26,7 +28,6 @@ from fedleaf_common.results import (
     Spend,
     TestResult,
     TrainingMode,
-    Tuning,
 )
 from fedleaf_common.storage import files
 
@@ -63,13 +64,14 @@ class _FinalModel:
             temperature=self.selection.selected.temperature,
             calibration_photos=self.selection.choice.validation_photos,
             familiar_photos=self.detector.photos,
+            familiar_from=self.detector.familiar_from,
         )
 
 
 def finalise(
     ensembles: dict[TrainingMode, Ensemble],
-    tuning: Tuning,
-    rounds: Sequence[RoundSummary],
+    request: Finish,
+    finishing: Finishing,
     *,
     home: Path,
     exporter: Exporter | None,
@@ -77,19 +79,25 @@ def finalise(
     privacy: Spend | None,
 ) -> None:
     """Write the lab's model, then its outcome. `ensembles` lacks "alone" when that comparison is switched off."""
-    selection = select(ensembles, tuning)
+    selection = select(ensembles, request.tuning, request.calibration)
     chosen = ensembles[selection.choice.exported]
     graph = graph_of(chosen, selection.selected.fusion)
-    model = _FinalModel(selection, chosen, graph, OodDetector(chosen, graph))
+    is_alone = selection.choice.exported == "alone"
+    detector = detector_for(
+        chosen, graph, request.calibration, is_alone=is_alone, unseen={} if is_alone else finishing.unseen
+    )
+    model = _FinalModel(selection, chosen, graph, detector)
 
-    outcome = _outcome(model, ensembles, _test(model, ensembles), rounds, privacy)
+    outcome = _outcome(model, ensembles, _test(model, ensembles), request.rounds, privacy)
+    outcome = outcome.model_copy(update={"finished": finishing.backbones})
     if exporter:
         outcome = outcome.model_copy(update={"background": check_background(chosen.trainer.dataset.photos)})
         gap = _export(model, _metadata(model, outcome, generated=generated), exporter, home)
         outcome = outcome.model_copy(update={"onnx_max_difference": gap})
 
     digests = (photo.digest for photo in chosen.trainer.validation)
-    files.save(home / HELD_OUT_FILE, HeldOut(right=dict(zip(digests, selection.right.tolist(), strict=False))))
+    right = selection.right[selection.choice.exported].tolist()
+    files.save(home / HELD_OUT_FILE, HeldOut(right=dict(zip(digests, right, strict=False))))
     files.save(home / OUTCOME_FILE, outcome)
     if exporter:
         origin.remember(home / MODEL_FILE, home)
@@ -113,7 +121,7 @@ def _export(model: _FinalModel, metadata: Metadata, exporter: Exporter, home: Pa
     """Write the model for ONNX and for PyTorch. Returns the largest gap in probability between the two."""
     ensemble = model.ensemble
     temperature = model.selection.selected.temperature
-    answer = OutputModule(model.graph.members, temperature, model.detector.known, model.detector.limits)
+    answer = OutputModule(model.graph.members, temperature, model.detector.module)
     gap = exporter.export(home / MODEL_FILE, ensemble, model.graph, answer, metadata)
     labels = [model_class.label for model_class in metadata.classes]
     torch_model.save(home, model.graph, ensemble.state.offsets, ensemble.spec.own.head, temperature, labels)
@@ -189,13 +197,15 @@ def _outcome(
 def _photos_used(ensemble: Ensemble, mode: TrainingMode, rounds: Sequence[RoundSummary]) -> int | None:
     """How many training photos the model learned from.
 
-    None where the lab's batches do not tell: under differential privacy, or if another lab trained for it.
+    None where the lab's batches do not tell, as when another lab trained for it.
     """
     trainer = ensemble.trainer
     log = ensemble.state.log
     plan = trainer.extractor.plan
-    if mode == "federated" and (plan.epsilon or plan.method == "pooled"):
+    if mode == "federated" and plan.method == "pooled":
         return None
+    if mode == "federated" and plan.epsilon:
+        return trainer.photos_used(range(1, plan.rounds + 1))
     if mode == "federated" and log.local == list(trainer.extractor.backbones):
         return trainer.photos_used(range(1, plan.rounds + 1))
     lab = trainer.dataset.name

@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedleaf_client import transfer
+from fedleaf_client.ensemble import evidence
+from fedleaf_client.ensemble.finishing import Finishing, finish_solved, finish_trained
 from fedleaf_client.ensemble.members import Ensemble, Scores
+from fedleaf_client.ensemble.selection import select
 from fedleaf_client.export.exporter import Exporter
 from fedleaf_client.finalisation import OUTCOME_FILE, finalise
 from fedleaf_client.privacy.masking import Masker
 from fedleaf_client.training.local_baseline import train_alone
 from fedleaf_client.training.state import TrainingState, require_whole
 from fedleaf_client.training.trainer import LocalTrainer
-from fedleaf_common import updates
+from fedleaf_common import moments, updates
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.classes import names
 from fedleaf_common.fusion import selection
@@ -33,7 +36,7 @@ _UNTRAINED_FILE = "untrained.json"
 
 
 class _Untrained(files.Stored):
-    """The delivered backbones that do not know this lab's classes. Its model gets those that it trained alone."""
+    """The delivered backbones that do not know this lab's classes. It finishes those, or trains its own."""
 
     backbones: list[str]
 
@@ -71,12 +74,17 @@ class Lab:
     @property
     def parts(self) -> tuple[Part, ...]:
         """The parts of each backbone that it trains."""
-        return ("projection",) if self.privacy else ("tail", "projection")
+        return ("projection",) if self.privacy else updates.PARTS
 
     @property
     def names_classes(self) -> bool:
         """Whether it trains towards name anchors, and not with a head of its own."""
         return not self.trainer.extractor.plan.local_heads
+
+    @property
+    def adds_classes(self) -> bool:
+        """Whether its classes reach the shared members by name. Under a privacy budget none reaches a solved one."""
+        return self.names_classes and not (self.privacy and self.trainer.extractor.spec.solved)
 
     @property
     def finished(self) -> bool:
@@ -104,18 +112,29 @@ class Lab:
     def describe(self, request: messages.Describe) -> messages.Profile:
         """Say which backbones the lab holds, and how it takes part."""
         extractor = self.trainer.extractor
+        offered = {name: extractor.backbones[name] for name in extractor.offered}
         return messages.Profile(
             weight=self.weight,
-            pins={name: backbone.pin for name, backbone in extractor.backbones.items()},
+            pins={name: backbone.pin for name, backbone in offered.items()},
             reach={
                 name: updates.reach(backbone.member, extractor.spec.recipe_of(name).training)
-                for name, backbone in extractor.backbones.items()
+                for name, backbone in offered.items()
             },
             members=extractor.spec.members,
             parts=self.parts,
             min_labs=self.min_labs,
             noise=self.privacy.count_noise if self.privacy else 0,
+            compares=self._trains_yardstick,
         )
+
+    def survey(self, request: messages.Survey) -> Contribution:
+        """Give the moments of the solved members' features."""
+        extractor = self.trainer.extractor
+        solved = [name for name in extractor.spec.solved if request.pins.get(name) == extractor.digests[name]]
+        if self.privacy or not self.names_classes or not solved:
+            raise LabError(Failure.POLICY, "The server asked for moments, which this lab does not give.")
+        terms = {name: self.trainer.solver(name, {}).survey(request.number, self.weight) for name in solved}
+        return Contribution(arrays={moments.array_name(name): term for name, term in terms.items()})
 
     def train(self, request: messages.Train) -> Contribution:
         """Score the shared weights, train one round from them, and give the change."""
@@ -132,12 +151,18 @@ class Lab:
             transfer.require_fine_scale(trainer.extractor, request, offsets)
         state.begin_round(request.number)
         self._score(state, offsets, request)
-        result = (self.privacy or trainer).train(offsets, request.number, state.heads)
+        if request.number == 1:
+            self._warn_of_unshared(offsets)
+        noisy = {name: offset for name, offset in offsets.items() if name not in trainer.extractor.spec.solved}
+        if self.privacy and noisy:
+            result = self.privacy.train(noisy, request.number, state.heads)
+        else:
+            result = trainer.train({} if self.privacy else offsets, request.number, state.heads)
         arrays = transfer.encoded(trainer.extractor, result.changes, request, weight=self.weight, parts=self.parts)
         state.trained(request.number, result)
         state.save()
         # The Bloom filter lists the classes that all the anchored backbones know, so a lab must train them all to add.
-        adds_classes = self.names_classes and offsets.keys() >= set(request.naming)
+        adds_classes = self.adds_classes and offsets.keys() >= set(request.naming)
         labels = trainer.own if adds_classes else []
         trained = names.sketch(trainer.dataset.classes[label].key for label in labels)
         return Contribution(arrays=arrays | {updates.TRAINED: names.blinded(trained)} | self._health(state, offsets))
@@ -158,7 +183,9 @@ class Lab:
         known = {label for label, key in enumerate(keys) if names.in_sketch(key, request.trained)}
         untrained = [name for name in shared if name not in request.contributed]
         if len(untrained) == len(shared) and known.issuperset(trainer.own):
-            untrained = []  # The lab came too late to train, but others trained all its classes.
+            # The lab came too late to train, but others trained all its classes. Finishing a solved member is cheap.
+            is_pooled = trainer.extractor.plan.method == "pooled"
+            untrained = [name for name in untrained if name in trainer.extractor.spec.solved and not is_pooled]
         files.save(self.home / _UNTRAINED_FILE, _Untrained(backbones=untrained))
         state.log.predictable = sorted(known.union(trainer.own))
         state.log.delivered = request.identity
@@ -170,7 +197,10 @@ class Lab:
         ensemble.fit()
         state.save()
         tunes = not self.privacy and self._may_count(state) and len(ensemble.validation().truth) > 0
-        return messages.Receipt(tunes=tunes, members=ensemble.spec.members, fusion=ensemble.spec.fusion)
+        calibrates = tunes and self.names_classes
+        return messages.Receipt(
+            tunes=tunes, calibrates=calibrates, members=ensemble.spec.members, fusion=ensemble.spec.fusion
+        )
 
     def review(self, request: messages.Review) -> Contribution:
         """Give the validation counts of the delivered weights, by which the server checks the last round."""
@@ -192,21 +222,37 @@ class Lab:
         counts = selection.count(request.candidates, scores.probabilities, scores.truth)
         return Contribution(arrays={updates.COUNTS: counts})
 
+    def calibrate(self, request: messages.Calibrate) -> Contribution:
+        """Give what calibrates the shared members, and sets the limits of familiarity."""
+        self._scores_for_server(request)
+        state = self._delivered(request)
+        shared = _shared_offsets(state).keys() & {*self.trainer.extractor.spec.anchored}
+        if not (self.names_classes and shared >= {*request.members}):
+            raise LabError(Failure.POLICY, "The server asked to calibrate members that this lab does not share.")
+        if len(request.members) != len(request.fusion.weights):
+            raise LabError(Failure.MALFORMED)
+        return Contribution(arrays=evidence.calibration_terms(self.trainer, state, request, self.weight))
+
+    def compare(self, request: messages.Compare) -> Contribution:
+        """Train alone, and give the validation counts of the delivered model against that."""
+        self._scores_for_server(request)
+        if not self._trains_yardstick:
+            raise LabError(Failure.POLICY, "The server asked for a comparison, and this lab does not train alone.")
+        ensembles = self._with_yardstick(self._ensemble("federated", self._delivered(request)))
+        return Contribution(arrays=evidence.comparison_terms(select(ensembles, request.tuning, None)))
+
     def finish(self, request: messages.Finish) -> Done:
         """Choose, test and export the lab's model, and delete the working files."""
         if not self.finished:
-            ensembles: dict[TrainingMode, Ensemble] = {"federated": self._final_ensemble()}
-            if self._trains_yardstick:
-                ensembles["alone"] = self._ensemble("alone", self._train_alone([]))
-                ensembles["alone"].fit()
+            federated = self._final_ensemble()
             finalise(
-                ensembles,
-                request.tuning,
+                self._with_yardstick(federated),
+                request,
+                self._finish_locally(federated.state),
                 home=self.home,
                 exporter=self.exporter,
                 generated=self.generated,
                 privacy=self.privacy.spend() if self.privacy else None,
-                rounds=request.rounds,
             )
         self.on_finish(request)
         for mode in _MODES:
@@ -225,11 +271,38 @@ class Lab:
     def _ensemble(self, mode: TrainingMode, state: TrainingState) -> Ensemble:
         return Ensemble(self.trainer, state, self._heads_file(mode))
 
-    def _final_ensemble(self) -> Ensemble:
-        """The delivered backbones, with the lab's own in place of any that do not know its classes."""
-        state = self._state("federated")
+    def _with_yardstick(self, federated: Ensemble) -> dict[TrainingMode, Ensemble]:
+        if not self._trains_yardstick:
+            return {"federated": federated}
+        alone = self._ensemble("alone", self._train_alone([]))
+        alone.fit()
+        return {"federated": federated, "alone": alone}
+
+    def _untrained(self) -> list[str]:
         path = self.home / _UNTRAINED_FILE
-        untrained = files.load(_Untrained, path).backbones if path.exists() else []
+        return files.load(_Untrained, path).backbones if path.exists() else []
+
+    def _finish_locally(self, state: TrainingState) -> Finishing:
+        finishing = finish_solved(self.trainer, state, self._untrained())
+        if not self.privacy:
+            return finishing
+        with self.progress.bar(f"{self.name} finishing", self.trainer.extractor.plan.rounds) as advance:
+            return Finishing([*finishing.backbones, *finish_trained(self.trainer, state, advance)], finishing.unseen)
+
+    def _warn_of_unshared(self, shared: Mapping[str, Floats]) -> None:
+        extractor = self.trainer.extractor
+        if not self.privacy and (
+            local := [n for n in extractor.spec.solved if n in extractor.offered and n not in shared]
+        ):
+            self.progress.warn(
+                f"{self.name} solves {', '.join(local)} by itself, and gains little from this run. Too few labs share "
+                "it: those with a privacy budget or local heads do not."
+            )
+
+    def _final_ensemble(self) -> Ensemble:
+        """The delivered backbones, with the lab's own tails in place of any that do not know its classes."""
+        state = self._state("federated")
+        untrained = [name for name in self._untrained() if name not in self.trainer.extractor.spec.solved]
         if set(untrained) <= set(state.log.local):
             return self._ensemble("federated", state)
         self.progress.warn(f"{self.name} completed no round of {', '.join(untrained)}, and uses its own training.")
@@ -272,7 +345,11 @@ class Lab:
         """What the server needs to notice a collapse."""
         right, scored = score = state.log.score
         if self.privacy:
-            return {updates.VALIDATION: np.array(self.privacy.counts(score, offsets), np.int64)}
+            return {
+                updates.VALIDATION: np.array(
+                    self.privacy.counts(score, offsets if self.trainer.has_learned(offsets) else {}), np.int64
+                )
+            }
         if self.masker:
             return {updates.VALIDATION: np.array(score, np.int64)}
         fall = round(100 * (state.log.best - right / scored)) if scored else 0
@@ -289,7 +366,7 @@ class Lab:
 
     def _may_count(self, state: TrainingState) -> bool:
         """Whether the lab's counts are of the delivered weights. Others would not hide its peers' counts in a sum."""
-        return self.masker is None or any(offset.any() for offset in _shared_offsets(state).values())
+        return self.masker is None or self.trainer.has_learned(_shared_offsets(state))
 
     def _scores_for_server(self, request: messages.AboutDelivered) -> Scores:
         """The validation scores to count. A lab with none refuses, since zeros would not hide its peers' counts."""

@@ -12,13 +12,14 @@ from fedleaf_common.protocol.messages import Failure, LabError
 from fedleaf_common.updates import Part, UpdateKey
 
 _MIN_LEVELS = 2
+_FEWEST_LEVELS = updates.levels_for(updates.MAX_LABS * updates.MAX_LAB_WEIGHT)
 
 
 def offsets_in(extractor: FeatureExtractor, request: messages.Weights) -> dict[str, Floats]:
     """Return the offsets of the lab's shared backbones, checked against the digests that all labs were given."""
     offsets = {}
     for name, backbone in extractor.backbones.items():
-        if request.pins.get(name) == extractor.digests[name]:
+        if name in extractor.offered and request.pins.get(name) == extractor.digests[name]:
             sent = request.offsets.get(name)
             if request.digests.get(name) != (None if sent is None else messages.array_digest(sent)):
                 raise LabError(Failure.MALFORMED)
@@ -33,6 +34,10 @@ def require_fine_scale(extractor: FeatureExtractor, request: messages.Train, bac
     """Refuse a scale on which this lab's change would round to zero, and leave a peer's alone in the sum."""
     lr_scale = schedule.lr_scale(request.number, extractor.plan.rounds)
     for name in backbones:
+        if extractor.backbones[name].member.solved:
+            if request.limits[name] > updates.SOLVED_REACH or request.levels < _FEWEST_LEVELS:
+                raise LabError(Failure.POLICY, f"The server's scale for {name} is too coarse for a solved member.")
+            continue
         training = extractor.spec.recipe_of(name).training
         rate = min(extractor.backbones[name].member.learning_rate, training.projection_learning_rate)
         if request.levels * lr_scale * rate * training.min_steps / request.limits[name] < _MIN_LEVELS:

@@ -5,11 +5,15 @@ from datetime import datetime
 from statistics import fmean
 from typing import Any, ClassVar, Literal
 
+from pydantic import Field
+
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan
+from fedleaf_common.fusion.rules import Fusion
 from fedleaf_common.fusion.selection import ScoredFusion
 from fedleaf_common.lineage import Lineage
 from fedleaf_common.metrics.ranking import Ranking
+from fedleaf_common.metrics.significance import gain_interval
 from fedleaf_common.storage.files import Checksummed, Migration, Record, Stored
 from fedleaf_common.updates import UpdateKey
 
@@ -65,12 +69,14 @@ class Evaluation(Record):
 class CalibrationInfo(Record):
     """A model's calibration temperature, and how many photos set it and taught the model what is familiar.
 
-    A model without familiar photos finds every picture unfamiliar.
+    A model is `familiar_from` its own lab's photos, or from those of its crop at every lab of the network. One that is
+    familiar from its lab and has no familiar photos finds every picture unfamiliar.
     """
 
     temperature: float
     calibration_photos: int
     familiar_photos: int
+    familiar_from: Literal["lab", "network"] = "lab"
 
 
 class Background(Record):
@@ -138,10 +144,10 @@ class LabOutcome(Checksummed):
 
     A lab that carries common members has an `own_recipe`, whose members it fused by `own_fusion`. `fusion` names the
     final rule if the lab chose that by itself. `photos_used` counts the training photos that the exported model learned
-    from in this run, where that is known.
+    from in this run, where that is known. `finished` names the shared backbones that it then fitted to its own photos.
     """
 
-    format: int = 3
+    format: int = 4
     crops: list[str]
     classes: dict[str, ClassInfo]
     notes: list[str]
@@ -159,6 +165,7 @@ class LabOutcome(Checksummed):
     safeguards: CalibrationInfo | None = None
     photos_used: int | None = None
     background: Background | None = None
+    finished: list[str] = []
 
     @property
     def exported_test(self) -> Evaluation | None:
@@ -252,6 +259,47 @@ class Tuning(Record):
     left_out: dict[str, str]
     backbones: list[str] = []
 
+    @property
+    def fusion(self) -> Fusion:
+        """The fusion that was chosen."""
+        return next(trial.fusion for trial in self.trials if trial.name == self.chosen)
+
+
+class NetworkCalibration(Record):
+    """The temperature that suits a `fusion` of the shared `members`, and the summed table of `remoteness`.
+
+    Both come from the validation photos of so many `labs`.
+    """
+
+    members: tuple[str, ...]
+    fusion: Fusion
+    labs: int
+    temperature: float = Field(gt=0)
+    remoteness: dict[int, tuple[int, int, int]]
+
+
+class PooledGain(Record):
+    """The shared model against training alone, on the validation `photos` of so many `labs` together.
+
+    `right` are those that the shared model got right. The other two counts are those that only one model got right.
+    """
+
+    labs: int
+    photos: int = Field(gt=0)
+    right: int = Field(ge=0)
+    only_federated: int = Field(ge=0)
+    only_alone: int = Field(ge=0)
+
+    @property
+    def gain(self) -> float:
+        """The shared model's accuracy less that of training alone."""
+        return (self.only_federated - self.only_alone) / self.photos
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """A 95% interval on the gain."""
+        return gain_interval(self.only_federated, self.only_alone, self.photos)
+
 
 class ModelPromotion(Record):
     """Whether a run's model replaced the lab's current one: the validation photos that each got right."""
@@ -283,6 +331,8 @@ class Results(Stored):
     hook: str | None = None
     succession: ModelPromotion | None = None
     lineage: Lineage | None = None
+    calibration: NetworkCalibration | None = None
+    gain: PooledGain | None = None
 
     def rounds_missed(self, lab: str) -> int:
         """Return the number of rounds that a lab was left out of."""

@@ -25,13 +25,20 @@ MAX_LABS = 255
 RMS_SHARE = 0.25
 """A change may reach `limit` in single weights, and this share of it in root mean square."""
 
-Part = Literal["tail", "projection"]
+SOLVED_REACH = 0.15
+"""How far a round may move one weight of a solved member. Its features have unit length, whatever the backbone."""
+
+Part = Literal["tail", "projection", "solution"]
+"""A member that trains by gradients has the first two, and a solved member the last."""
 PARTS: tuple[Part, ...] = get_args(Part)
+TRAINED_PARTS: tuple[Part, ...] = ("tail", "projection")
 
 VALIDATION = "validation"
 TRAINED = "trained"
 FALL = "fall"
 COUNTS = "counts"
+COSTS = "costs"
+REMOTENESS = "remoteness"
 """The names of a lab's arrays that belong to no backbone. `messages.Contribution` says what each holds."""
 
 
@@ -70,7 +77,9 @@ def levels_for(total_weight: int) -> int:
 
 
 def reach(member: MemberRecipe, training: Training) -> float:
-    """Return about the furthest that Adam can move one weight in a round at full pace."""
+    """Return about the furthest that a round at full pace moves one weight."""
+    if member.solved:
+        return SOLVED_REACH
     return max(member.learning_rate, training.projection_learning_rate) * training.max_steps
 
 

@@ -11,7 +11,7 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.protocol import messages
 from fedleaf_common.protocol.messages import Done, Failure, Receipt
 from fedleaf_common.results import Traffic, Tuning
-from fedleaf_server import fusion_tuning, registration, rollback, rounds
+from fedleaf_server import evidence, fusion_tuning, registration, rollback, rounds, survey
 from fedleaf_server.checkpoint import Checkpoint, History
 from fedleaf_server.federation import SUMS_FOLDER, Federation, Job
 from fedleaf_server.labs.exchange import Failures, explained
@@ -27,6 +27,7 @@ def server_app(job: Job) -> ServerApp:
     def main(grid: Grid, context: Context) -> None:
         federation = Federation(job, grid)
         registration.begin(federation)
+        survey.standardise(federation)
         _train(federation)
         tuning = federation.history.tuning or _review_and_tune(federation)
         shutil.rmtree(job.folder / SUMS_FOLDER, ignore_errors=True)
@@ -59,13 +60,15 @@ def _train(federation: Federation) -> None:
 
 
 def _review_and_tune(federation: Federation) -> Tuning:
-    """Deliver the last weights until they pass their review, then tune the fusion on them."""
+    """Deliver the last weights until they pass their review, then tune, calibrate and compare the model."""
     while not federation.history.reviewed:
         federation.presence.gather(set(federation.enrolled_labs()))
         _deliver(federation)
         _review(federation)
-    tuning = fusion_tuning.tune(federation, _delivery(federation)[0].identity)
-    federation.history.record_tuning(tuning)
+    delivered = _delivery(federation)[0].identity
+    tuning = fusion_tuning.tune(federation, delivered)
+    calibration = evidence.calibrate(federation, delivered, tuning)
+    federation.history.record_tuning(tuning, calibration, evidence.compare(federation, delivered, tuning))
     federation.save()
     return tuning
 
@@ -100,6 +103,8 @@ def _finish_request(history: History, tuning: Tuning, lab: str) -> messages.Fini
         tuning=tuning,
         rounds=history.rounds,
         traffic=history.traffic.get(lab, Traffic()),
+        calibration=history.calibration,
+        gain=history.gain,
         work=history.work,
         score=history.latest_score,
     )

@@ -1,8 +1,8 @@
 """All that the server knows of a run, in one file that is replaced whole after each round."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,9 +12,17 @@ from numpy.typing import NDArray
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.classes import names
 from fedleaf_common.protocol.messages import BackboneSpec, Profile, Receipt, array_digest
-from fedleaf_common.results import RoundSummary, SummedScore, Traffic, Tuning, add_round_fates
+from fedleaf_common.results import (
+    NetworkCalibration,
+    PooledGain,
+    RoundSummary,
+    SummedScore,
+    Traffic,
+    Tuning,
+    add_round_fates,
+)
 from fedleaf_common.storage import files
-from fedleaf_common.updates import OFFSET, PARTS, UpdateKey
+from fedleaf_common.updates import OFFSET, TRAINED_PARTS, UpdateKey
 
 FILE_NAME = "checkpoint.safetensors"
 
@@ -31,7 +39,7 @@ def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
     data = add_round_fates(data)
     labs = data.pop("lab_weights")
     backbones = list(data["pins"])
-    arrays = [UpdateKey(part, name).change for name in backbones for part in PARTS]
+    arrays = [UpdateKey(part, name).change for name in backbones for part in TRAINED_PARTS]
     for summary in data["rounds"]:
         present = sorted(labs.keys() - summary["left_out"].keys())
         summary.update(summed=dict.fromkeys(arrays, present), counted=present)
@@ -50,16 +58,18 @@ class History(files.Stored, frozen=False):
     pins: every backbone with stored offsets.
     limits: for each backbone that this run shares, how far one round may move a weight.
     naming: the shared backbones whose trained classes the Bloom filter lists.
+    surveyed: the labs whose moments standardise the solved members that this run began.
     good_after: the last round whose result was judged good.
     """
 
     migrations: ClassVar[Mapping[int, files.Migration]] = {1: _from_format_1}
 
-    format: int = 3
+    format: int = 4
     pins: dict[str, BackboneSpec] = {}
     limits: dict[str, float] = {}
     naming: list[str] = []
     labs: dict[str, Enrolled] = {}
+    surveyed: list[str] = []
     rounds: list[RoundSummary] = []
     good_after: int | None = None
     traffic: dict[str, Traffic] = {}
@@ -67,6 +77,8 @@ class History(files.Stored, frozen=False):
     reviewed: bool = False
     final_score: tuple[int, int] = (0, 0)
     tuning: Tuning | None = None
+    calibration: NetworkCalibration | None = None
+    gain: PooledGain | None = None
     finished: list[str] = []
     unfinished: dict[str, str] = {}
     ended: bool = False
@@ -90,7 +102,7 @@ class History(files.Stored, frozen=False):
         """
         lasting = [summary for summary in self.rounds if summary.fate in ("kept", "skipped")]
         rounds = Counter(lab for summary in lasting for lab in set[str]().union(*summary.summed.values()))
-        return dict(sorted(rounds.items()))
+        return {lab: rounds[lab] for lab in sorted({*rounds, *self.surveyed})}
 
     @property
     def latest_score(self) -> SummedScore | None:
@@ -117,9 +129,8 @@ class History(files.Stored, frozen=False):
     def contributed_by(self, lab: str) -> tuple[str, ...]:
         """Return the shared backbones that hold at least one round of a lab's work."""
         kept = [summary for summary in self.rounds if summary.fate == "kept"]
-        return tuple(
-            n for n in self.limits if any(lab in summary.labs_in(UpdateKey("projection", n)) for summary in kept)
-        )
+        keys = [UpdateKey(self.pins[name].last_part, name) for name in self.limits]
+        return tuple(key.backbone for key in keys if any(lab in summary.labs_in(key) for summary in kept))
 
     def set_labs(self, labs: Mapping[str, Enrolled]) -> None:
         """Enrol the labs that a run begins with, in place of any others."""
@@ -149,9 +160,11 @@ class History(files.Stored, frozen=False):
         """Note that a lab holds the final weights."""
         self.receipts[lab] = receipt
 
-    def record_tuning(self, tuning: Tuning) -> None:
-        """Note the fusion that was chosen."""
+    def record_tuning(self, tuning: Tuning, calibration: NetworkCalibration | None, gain: PooledGain | None) -> None:
+        """Note the fusion that was chosen, and what the labs' validation photos then said of the model."""
         self.tuning = tuning
+        self.calibration = calibration
+        self.gain = gain
 
     def record_export(self, lab: str) -> None:
         """Note that a lab has its model."""
@@ -169,7 +182,7 @@ class Backbones:
 
     offsets: each one's distance from its pretrained weights.
     trained: the Bloom filter of the classes trained into them.
-    strategy_state: what a Flower strategy remembers, such as momentum. It is empty before that strategy's first step.
+    strategy_state: what the strategy remembers, such as momentum. It is empty before that strategy's first step.
     """
 
     offsets: dict[str, Floats] = field(default_factory=dict)
@@ -234,6 +247,19 @@ class Checkpoint:
         """Add a backbone at its pretrained weights. It knows none of the classes that the others were trained on."""
         self.history.pins[name] = pin
         self.current = Backbones(self.current.offsets | {name: np.zeros(pin.length, np.float32)})
+
+    @property
+    def unsurveyed(self) -> list[str]:
+        """The solved members of this run that have no moments yet."""
+        pins = self.history.pins
+        return [name for name in self.history.limits if pins[name].is_solved and not self.current.offsets[name].any()]
+
+    def standardise(self, name: str, moments: Floats, labs: Sequence[str]) -> None:
+        """Give a solved member the moments that these labs' features have together."""
+        offset = self.current.offsets[name].copy()
+        offset[self.history.pins[name].moments] = moments
+        self.current = replace(self.current, offsets=self.current.offsets | {name: offset})
+        self.history.surveyed = sorted({*self.history.surveyed, *labs})
 
     def advance(self, backbones: Backbones) -> None:
         """Make a round's result the current weights."""

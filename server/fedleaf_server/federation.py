@@ -59,7 +59,7 @@ class Federation:
         self.aggregator: Aggregator = PlainAggregator(self.exchange)
         if job.masked:
             self.aggregator = MaskedAggregator(self.exchange, job.presence, job.folder / SUMS_FOLDER)
-        self.rule: Rule = ScaledFedAvg(job.plan.max_server_step)
+        self.rule: Rule = ScaledFedAvg(job.plan.max_server_step, job.plan.rounds)
         if (strategy := choice.usable(job.strategy, job.plan, masked=job.masked)) is not None:
             self.rule = FlowerRule(strategy, self.history, job.progress)
 

@@ -1,7 +1,7 @@
 """Summing validation counts of the delivered backbones, and tuning the fusion on them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,16 +23,22 @@ _COUNT_ATTEMPTS = 3
 
 
 def sum_counts(
-    federation: Federation, question: Question, labs: Collection[str], layout: Layout
+    federation: Federation,
+    question: Question,
+    labs: Collection[str],
+    layout: Layout,
+    *,
+    groups: Mapping[str, Collection[str]] | None = None,
+    advance: Callable[[], None] = lambda: None,
 ) -> tuple[Aggregate | None, LeftOut]:
     """Return a sum of counts, or None if too few labs give them, and the labs not to ask again.
 
-    The run can go on without the sum, so absent labs get little time.
+    The run can go on without the sum, so absent labs get little time. `Query` explains `groups` and `advance`.
     """
     if not labs:
         return None, {}
-    groups = {name: group for name, group in rollback.health_groups(federation).items() if name in layout}
-    query = Query(question.label, dict.fromkeys(sorted(labs), question), layout, layout.keys(), groups)
+    groups = groups or {name: group for name, group in rollback.health_groups(federation).items() if name in layout}
+    query = Query(question.label, dict.fromkeys(sorted(labs), question), layout, layout.keys(), groups, advance=advance)
     left_out: LeftOut = {}
     for _ in range(_COUNT_ATTEMPTS):
         federation.presence.gather(set(labs))
@@ -84,8 +90,9 @@ def _untuned(members: Sequence[str]) -> Tuning:
 
 def _commonest_ensemble(history: History) -> tuple[Receipt, list[str]]:
     """The receipt that most labs gave, and those of them that have validation counts to give."""
-    able = {lab: receipt for lab, receipt in sorted(history.receipts.items()) if receipt.tunes}
-    receipts = list((able or history.receipts).values()) or [Receipt(tunes=False, members=tuple(history.limits))]
+    given = {lab: receipt.model_copy(update={"calibrates": False}) for lab, receipt in sorted(history.receipts.items())}
+    able = {lab: receipt for lab, receipt in given.items() if receipt.tunes}
+    receipts = list((able or given).values()) or [Receipt(tunes=False, members=tuple(history.limits))]
     commonest = Counter(receipts).most_common(1)[0][0]
     return commonest, [lab for lab, receipt in able.items() if receipt == commonest]
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from fedleaf_common.protocol import messages
-from fedleaf_common.protocol.messages import Failure, LabError, Profile
+from fedleaf_common.protocol.messages import BackboneSpec, Failure, LabError, Profile
 from fedleaf_server.checkpoint import Enrolled
 from fedleaf_server.federation import Federation
 from fedleaf_server.labs.exchange import Failures
@@ -37,6 +37,8 @@ def begin(federation: Federation) -> None:
             _share_backbones(federation, profiles, floor)
             if not federation.history.limits:
                 problem = f"No {floor} labs have the same backbone. Let them join without a recipe of their own."
+                if any(pin.is_solved for profile in profiles for pin in profile.pins.values()):
+                    problem += " Labs with --epsilon or --local-heads add nothing to a solved member: they need a tail."
                 presence.wait(problem, failures=tries)
     federation.save()
 
@@ -58,7 +60,7 @@ def _ask_profiles(federation: Federation, known: Collection[str]) -> tuple[dict[
     labs: dict[str, Enrolled] = {}
 
     def accept(lab: str, profile: Profile) -> None:
-        sized = all("projection" in pin.parts for pin in profile.pins.values())
+        sized = all(pin.last_part in pin.parts for pin in profile.pins.values())
         if profile.reach.keys() != profile.pins.keys() or not sized:
             raise LabError(Failure.MALFORMED)
         labs[lab] = Enrolled(key=keys[lab], profile=profile)
@@ -79,6 +81,8 @@ def _share_backbones(federation: Federation, profiles: list[Profile], floor: int
             )
             continue
         pin = agreeing[0].pins[name]
+        if not _enough_without_budgets(federation, name, pin, floor):
+            continue
         if history.pins.get(name) != pin:
             if name in history.pins:
                 federation.progress.warn(
@@ -87,3 +91,17 @@ def _share_backbones(federation: Federation, profiles: list[Profile], floor: int
             federation.state.pin(name, pin)
         in_most_ensembles = 2 * sum(name in profile.members for profile in agreeing) > len(profiles)
         history.share(name, limit=max(profile.reach[name] for profile in agreeing), naming=in_most_ensembles)
+
+
+def _enough_without_budgets(federation: Federation, name: str, pin: BackboneSpec, floor: int) -> bool:
+    """Whether a backbone can be shared, though some of its labs have a privacy budget. Says what those change."""
+    holders = {lab: e.profile for lab, e in federation.history.labs.items() if e.profile.pins.get(name) == pin}
+    budgeted = ", ".join(lab for lab, profile in holders.items() if profile.noise)
+    others = sum(not profile.noise for profile in holders.values())
+    too_few = f"A sum needs {floor} labs without a privacy budget, and {budgeted} has one"
+    if budgeted and others and others < floor:
+        outcome = "stays local" if pin.is_solved else "trains only its projection, in every lab"
+        federation.progress.warn(f"{name} {outcome}. {too_few}. One more lab without a budget may mend that.")
+    elif budgeted and others and not pin.is_solved:
+        federation.progress.note(f"The projection of {name} takes in noisy changes from {budgeted}.")
+    return others >= floor or not pin.is_solved

@@ -8,28 +8,35 @@ from fedleaf_common import schedule, updates
 from fedleaf_common.arrays import Integers
 from fedleaf_common.classes import names
 from fedleaf_common.protocol import messages
-from fedleaf_common.protocol.messages import Failure
 from fedleaf_common.results import RoundSummary
 from fedleaf_common.updates import UpdateKey
-from fedleaf_server import registration, rollback
+from fedleaf_server import quorum, rollback
 from fedleaf_server.aggregation.decoding import RoundUpdates
-from fedleaf_server.aggregation.plain import Layout, LostError, Query, TooFewError
+from fedleaf_server.aggregation.plain import Layout, LostError, Query
 from fedleaf_server.checkpoint import Backbones
 from fedleaf_server.federation import Federation
-from fedleaf_server.labs.exchange import Failures, LeftOut, explained
+from fedleaf_server.labs.exchange import explained
 
 
 def run_round(federation: Federation, round_number: int, advance: Callable[[], None]) -> None:
     """Train one round and store it. `advance` is called as each lab's update arrives."""
     label = f"round {round_number}"
+
+    def query_without(failed: Collection[str]) -> Query:
+        query = _query(federation, round_number, failed, advance)
+        federation.rule.begin_round(round_number, federation.state.current, list(query.questions))
+        return query
+
     try:
-        sent, left_out = _collect(federation, round_number, label, advance)
+        total, left_out = quorum.collect(federation, label, query_without)
     except LostError as error:
         federation.progress.warn(f"Round {round_number} is lost: too few of its labs could unmask it.")
         left_out = error.left_out
         summary = RoundSummary(number=round_number, left_out={}, server_steps={}, validation=(0, 0), fate="lost")
     else:
-        summary = _check_and_apply(federation, sent)
+        summary = _check_and_apply(
+            federation, RoundUpdates(_request(federation, round_number), total, federation.history)
+        )
     federation.report_left_out(left_out, label)
     federation.history.record_round(
         summary.model_copy(update={"left_out": explained(left_out), "strategy": federation.rule.description})
@@ -39,90 +46,43 @@ def run_round(federation: Federation, round_number: int, advance: Callable[[], N
     federation.job.on_round(round_number, federation.state.current.offsets)
 
 
-def _collect(
-    federation: Federation, round_number: int, label: str, advance: Callable[[], None]
-) -> tuple[RoundUpdates, LeftOut]:
-    """Ask until enough labs answer. Labs that failed are not asked again if the rest suffice."""
-    presence = federation.presence
-    failed: LeftOut = {}
-    attempt = 0
-    while True:
-        attempt += 1
-        unenrolled = {} if federation.aggregator.begun(label) else _await_quorum(federation, label)
-        query, request = _query(federation, round_number, failed, advance)
-        federation.rule.begin_round(round_number, federation.state.current, list(query.questions))
-        try:
-            with federation.exchange.one_round():
-                total = federation.aggregator.sum(query)
-            return RoundUpdates(request, total, federation.history), {**unenrolled, **failed, **total.left_out}
-        except LostError:
-            raise
-        except TooFewError as error:
-            failed |= error.left_out
-            rest = query.questions.keys() & presence.present().keys() - failed.keys()
-            if not error.left_out or len(rest) < presence.quorum:
-                federation.report_left_out({**unenrolled, **failed}, label)
-                presence.wait(f"Too few labs completed {label}.{_advice(failed)}", failures=attempt)
-                failed = {}
+def _sampled(federation: Federation, round_number: int) -> Collection[str]:
+    return federation.job.sample(round_number) if federation.job.sample else federation.history.labs
 
 
-def _advice(failed: LeftOut) -> str:
-    if not failed:
-        return " A sum needs three labs, unless all join with --allow-two-labs."
-    if Failure.SILENT in failed.values():
-        return " If labs need longer, raise --deadline."
-    return ""
-
-
-def _await_quorum(federation: Federation, label: str) -> Failures:
-    """Wait until enough labs are here, and return why any newcomer could not be enrolled."""
-    presence = federation.presence
-    while True:
-        unenrolled = registration.enrol_newcomers(federation)
-        present = presence.present()
-        sharing = [lab for lab in federation.enrolled_labs() if federation.history.shared_by(lab)]
-        here = [lab for lab in sharing if lab in present]
-        needed = presence.quorum
-        if len(here) >= needed:
-            return unenrolled
-        absent = [lab for lab in sharing if lab not in present]
-        remedy = f"Absent: {', '.join(absent)}." if absent else "Invite another lab."
-        presence.wait(f"{label.capitalize()} needs {needed} labs, and has {len(here)}. {remedy}")
-
-
-def _query(
-    federation: Federation, round_number: int, without: Collection[str], advance: Callable[[], None]
-) -> tuple[Query, messages.Train]:
-    """The round's query, and the part of its request that is the same for all labs."""
+def _request(federation: Federation, round_number: int) -> messages.Train:
+    """The part of a round's request that is the same for all labs. Solving has no learning rate to fall."""
     history = federation.history
     lr_scale = schedule.lr_scale(round_number, federation.plan.rounds)
-    for_all, offsets = federation.weights()
-    sampled = federation.job.sample(round_number) if federation.job.sample else history.labs
-    request = messages.Train(
-        **for_all,
+    enrolled = [history.labs[lab] for lab in _sampled(federation, round_number) if lab in history.labs]
+    return messages.Train(
+        **federation.state.weights()[0],
         offsets={},
         number=round_number,
         score=history.latest_score,
-        limits={name: reach * lr_scale for name, reach in history.limits.items()},
-        levels=updates.levels_for(sum(history.labs[lab].profile.weight for lab in sampled if lab in history.labs)),
+        limits={n: reach if history.pins[n].is_solved else reach * lr_scale for n, reach in history.limits.items()},
+        levels=updates.levels_for(sum(lab.profile.weight for lab in enrolled)),
     )
-    # Labs that can later tune the fusion together are asked side by side, so that their counts are summed together.
-    kinds = {lab: (history.labs[lab].profile.noise > 0, history.labs[lab].profile.members) for lab in offsets}
-    asked = set(sampled) - set(without)
-    labs = [lab for lab in sorted(kinds, key=kinds.__getitem__) if history.shared_by(lab) and lab in asked]
+
+
+def _query(federation: Federation, round_number: int, without: Collection[str], advance: Callable[[], None]) -> Query:
+    history = federation.history
+    request = _request(federation, round_number)
+    offsets = federation.weights()[1]
+    asked = (offsets.keys() & set(_sampled(federation, round_number))) - set(without)
+    labs = [lab for lab in quorum.in_circle_order(federation, asked) if history.shared_by(lab)]
     variants = {tuple(own): request.model_copy(update={"offsets": own}) for own in offsets.values()}
     layout, groups = _arrays_to_sum(federation)
-    query = Query(
+    return Query(
         label=request.label,
         questions={lab: variants[tuple(offsets[lab])] for lab in labs},
         layout=layout,
-        needs=[UpdateKey("projection", name).change for name in history.limits],
+        needs=[UpdateKey(history.pins[name].last_part, name).change for name in history.limits],
         groups=groups,
         quorum=federation.presence.quorum,
         advance=advance,
         keep_each=federation.rule.needs_each_update,
     )
-    return query, request
 
 
 def _arrays_to_sum(federation: Federation) -> tuple[Layout, dict[str, list[str]]]:

@@ -1,11 +1,12 @@
 """The methods to compare fedleaf's with. Each is the same run, with as little changed as makes it that method."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from fedleaf_client.data.dataset import Dataset
 from fedleaf_client.training.batches import round_size
 from fedleaf_common.config.ensemble_spec import EnsembleSpec
+from fedleaf_common.config.experiment import Baseline
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
@@ -30,14 +31,20 @@ def settled(settings: Settings) -> Settings:
     return settings.model_copy(update={"alone": settings.alone or method == "alone"})
 
 
+def usual_recipe(methods: Collection[Baseline], *, alters_training: bool = False) -> str:
+    """The recipe of a run that names none. Strategies, hooks and most baselines are made for training by gradients."""
+    return "tuned" if alters_training or not {*methods} <= {"fedleaf", "alone", "pooled"} else "default"
+
+
 def whole(spec: EnsembleSpec) -> EnsembleSpec:
-    """The same ensemble with every layer of every backbone trained, at a rate that the early layers bear."""
+    """The same ensemble with every layer of each trained backbone trained, at a rate that the early layers bear."""
 
     def uncut(recipe: Recipe) -> Recipe:
         members = []
         for member in recipe.members:
             rate = min(member.learning_rate, _WHOLE_RATE)
-            members.append(member.model_copy(update={"whole": True, "max_weights": None, "learning_rate": rate}))
+            change = {} if member.solved else {"whole": True, "max_weights": None, "learning_rate": rate}
+            members.append(member.model_copy(update=change))
         return recipe.model_copy(update={"members": tuple(members)})
 
     return EnsembleSpec(uncut(spec.own), spec.common and uncut(spec.common))

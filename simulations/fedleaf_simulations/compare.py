@@ -69,6 +69,7 @@ def compare(
             "There is only one thing to compare. Add a --recipe, --backbone, --without, --method or --fusions."
         )
     settings = settings.model_copy(update={"alone": False, "method": "fedleaf", "export": False})
+    settings = settings.with_rounds_of(max(recipes.values(), key=lambda recipe: recipe.rounds))
     for method in methods:
         baselines.settled(settings.model_copy(update={"method": method}))
     output_paths.require_outside(out, photos)

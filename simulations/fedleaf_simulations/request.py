@@ -35,6 +35,11 @@ class SimulationRequest:
     strategy: Strategy | None = None
     hook: TrainingHook | None = None
 
+    @property
+    def alters_training(self) -> bool:
+        """Whether it has a strategy or a hook."""
+        return bool(self.strategy or self.hook or self.settings.strategy)
+
 
 def require_coherent(request: SimulationRequest) -> None:
     """Refuse a request whose parts do not go together."""

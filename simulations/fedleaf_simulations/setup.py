@@ -1,7 +1,7 @@
 """From a request to labs that are ready to answer. The same request always gives the same labs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fedleaf_client import build
@@ -102,7 +102,10 @@ def prepare(request: SimulationRequest, progress: Progress, workers: int | None 
     read = {site.root: site for site in sites.read_sites(request.photos, settings, progress, folder.stored_classes())}
     resplit = request.resplit or partial(split.split, earlier=earlier.sides if earlier else {})
     labs = sites.make_labs(list(read.values()), settings, resplit)
-    recipe, specs = sites.specs_for(labs, settings, given, earlier, folder.begun())
+    usual = baselines.usual_recipe([settings.method], alters_training=request.alters_training)
+    recipe, specs = sites.specs_for(labs, settings, given, earlier, folder.begun(), usual)
+    settings = settings.with_rounds_of(recipe)
+    request = replace(request, settings=settings)
     _require_workable(specs, settings)
     labs, trained = split.separate(labs, earlier.trained if earlier else set())
     source_digests = {root: fingerprint(site) for root, site in read.items()}
@@ -135,7 +138,7 @@ def prepare(request: SimulationRequest, progress: Progress, workers: int | None 
 
 def _require_workable(specs: Mapping[str, EnsembleSpec], settings: Settings) -> None:
     min_labs = _min_labs(len(specs), settings)
-    sites.require_sharing(specs, min_labs)
+    sites.require_sharing(specs, settings, min_labs)
     sites.require_turns(list(specs), settings, min_labs)
     if settings.on_ray:
         for spec in specs.values():

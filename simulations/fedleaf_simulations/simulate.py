@@ -195,5 +195,7 @@ def _collect(simulation: Simulation, folder: RunFolder) -> Results:
         fusion=history.tuning,
         masked=manifest.masked,
         hook=manifest.hook,
+        calibration=history.calibration,
+        gain=history.gain,
         lineage=before.followed_by(Generation(number=len(before.runs) + 1, work=history.work)),
     )

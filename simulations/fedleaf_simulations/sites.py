@@ -51,12 +51,17 @@ def make_labs(read: Sequence[Dataset], settings: Settings, resplit: Resplit) -> 
 
 
 def specs_for(
-    labs: Sequence[Dataset], settings: Settings, given: Recipe | None, earlier: Earlier | None, begun: Manifest | None
+    labs: Sequence[Dataset],
+    settings: Settings,
+    given: Recipe | None,
+    earlier: Earlier | None,
+    begun: Manifest | None,
+    usual: str,
 ) -> tuple[Recipe, dict[str, EnsembleSpec]]:
     """The federation's recipe, and each lab's ensemble.
 
     A lab takes the first that there is of: the `given` recipe, the one it had in the `earlier` run, the one in its
-    lab.toml, the one with which this run has `begun`, and the default.
+    lab.toml, the one with which this run has `begun`, and the `usual` one.
     """
 
     def recipe_of(lab: Dataset) -> Recipe:
@@ -65,7 +70,7 @@ def specs_for(
         elif lab.recipe:
             return checked_recipe(lab.recipe)
         else:
-            recipe = checked_recipe("default")
+            recipe = checked_recipe(usual)
         return begun.own.get(lab.name, begun.recipe) if begun else recipe
 
     recipes = {lab.name: given or recipe_of(lab) for lab in labs}
@@ -76,19 +81,27 @@ def specs_for(
         federation = checked_recipe(settings.common)
     elif earlier and earlier.own and not given:
         federation = earlier.recipe
+    elif len(set(recipes.values())) > 1:
+        federation = begun.recipe if begun else checked_recipe(usual)
     else:
-        federation = checked_recipe("default") if len(set(recipes.values())) > 1 else first
+        federation = first
     specs = {lab: spec_for(recipe, federation) for lab, recipe in recipes.items()}
     return federation or first, specs
 
 
-def require_sharing(specs: Mapping[str, EnsembleSpec], min_labs: int) -> None:
+def require_sharing(specs: Mapping[str, EnsembleSpec], settings: Settings, min_labs: int) -> None:
     """Refuse a run in which no backbone is cut alike, and so can be averaged, in `min_labs` labs."""
+    is_private = bool(settings.epsilon or settings.local_heads)
+    if is_private and all(len(spec.solved) == len(spec.backbones) for spec in specs.values()):
+        raise FedleafError(
+            "Nothing would be shared: with --epsilon or --local-heads, labs keep solved members to themselves. "
+            "Give --recipe tuned, or another with a member that trains."
+        )
     by_cut = Counter(
-        (name, member.size, member.tail_stages, member.whole, member.max_weights)
+        (name, member.size, member.tail_stages, member.whole, member.max_weights, member.joined)
         for spec in specs.values()
         for name, member in spec.backbones.items()
-        if member.tail_stages
+        if member.tail_stages or member.solved
     )
     if len(specs) > 1 and max(by_cut.values(), default=0) < min_labs:
         raise FedleafError(

@@ -11,10 +11,10 @@ from fedleaf_common.config.user_files import validate
 from fedleaf_common.errors import FedleafError
 
 
-def variants(recipes: Sequence[str], backbones: Sequence[str], without: Sequence[str]) -> dict[str, Recipe]:
-    """The recipes to compare, by the names of their rows. With neither recipes nor backbones, the default recipe."""
+def variants(recipes: Sequence[str], backbones: Sequence[str], without: Sequence[str], usual: str) -> dict[str, Recipe]:
+    """The recipes to compare, by the names of their rows. With neither recipes nor backbones, the `usual` recipe."""
     if not recipes and not backbones:
-        recipes = ["default"]
+        recipes = [usual]
     chosen: dict[str, Recipe] = {}
     for given in recipes:
         chosen[_free_name(Path(given).stem, chosen)] = checked_recipe(given)
@@ -54,6 +54,7 @@ def _ablations(recipe: Recipe) -> dict[str, dict[str, Any]]:
 def _alone(backbone: str) -> Recipe:
     """A recipe of one backbone that trains its whole tail, with the cut and rate of a built-in recipe that has it."""
     require_backbone(backbone)
-    known = (member for name in built_in() for member in load_recipe(name).members if member.backbone == backbone)
+    recipes = [load_recipe(name) for name in sorted(built_in(), key=lambda name: name != "tuned")]
+    known = (m for recipe in recipes for m in recipe.members if m.backbone == backbone and not m.solved)
     member = next(known, MemberRecipe(backbone=backbone, learning_rate=1e-4))
     return Recipe(members=[member.model_copy(update={"layers": None, "max_weights": None})])

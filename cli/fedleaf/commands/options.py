@@ -23,7 +23,7 @@ Common = Annotated[
 ]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings; options win.")]
 Crop = Annotated[str | None, Option(metavar="NAME", help="The crop, spelt as the other labs spell it.")]
-Rounds = Annotated[int | None, Option(metavar="N", help=f"Rounds to train.  [default: {Plan().rounds}]")]
+Rounds = Annotated[int | None, Option(metavar="N", help="Rounds to train.  [default: the recipe's]")]
 Device = Annotated[str | None, Option(metavar="auto|cpu|cuda", help="What to train on.  [default: auto]")]
 Seed = Annotated[int | None, Option(metavar="N", help=f"Seeds training.  [default: {Plan().seed}]")]
 Alone = Annotated[bool | None, Option("--alone/--no-alone", help="Compare with training alone (default).")]

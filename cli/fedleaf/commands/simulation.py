@@ -173,12 +173,14 @@ def compare(
     )
     named = [load_settings(None, method=method).method for method in methods or []]
     with resumable():
+        from fedleaf_simulations.baselines import usual_recipe
         from fedleaf_simulations.compare import compare
         from fedleaf_simulations.variants import variants
 
         if not recipes and settings.recipe:
             recipes = [settings.recipe]
-        chosen = variants(recipes or [], backbone or [], without or [])
+        usual = usual_recipe(named or [settings.method], alters_training=bool(settings.strategy))
+        chosen = variants(recipes or [], backbone or [], without or [], usual)
         result = compare(
             photos, out, chosen, settings, Progress(), methods=named, folds=folds, seeds=seeds or 3, fusions=fusions
         )

@@ -155,6 +155,8 @@ def _record(
             rounds=list(request.rounds),
             fusion=request.tuning,
             masked=True,
+            calibration=request.calibration,
+            gain=request.gain,
             succession=_succession(home, current, run, photos.dataset, progress),
             lineage=run.ancestry.followed_by(Generation(number=run.number, work=request.work)),
         )

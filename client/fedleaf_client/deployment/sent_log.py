@@ -19,6 +19,7 @@ _MEANINGS = {
     "query.describe": "the lab's coarse weight, backbones and settings",
     "query.open": "fresh public keys for one masked sum",
     "query.share": "shares of this sum's secrets, sealed for each peer",
+    "query.survey": "the mean and mean square of each feature of a solved member",
     "train.round": "the change to the shared weights, a filter of classes, and a validation count",
     "query.confirm": "a signature on the list of labs in the sum",
     "query.unmask": "shares that let the server unmask the total",
@@ -26,6 +27,8 @@ _MEANINGS = {
     "query.review": "a validation count",
     "query.members": "pooled validation counts of each model of the ensemble",
     "query.fusions": "pooled validation counts of fusion candidates",
+    "query.calibrate": "the validation photos' mean loss at each temperature, and for each crop their mean remoteness",
+    "query.compare": "pooled validation counts of the shared model against training alone",
     "evaluate.finish": "word that the lab has its model",
 }
 

@@ -47,7 +47,7 @@ class Metadata(Checksummed):
     photos gave their classes away.
     """
 
-    format: int = 3
+    format: int = 4
     classes: tuple[ModelClass, ...]
     untrained: tuple[ModelClass, ...]
     size: int

@@ -8,16 +8,14 @@ from fedleaf_client.ensemble.members import Ensemble, choose_fusion
 from fedleaf_client.ensemble.model_choice import CalibratedEnsemble
 from fedleaf_common.arrays import Flags
 from fedleaf_common.config.ensemble_spec import EnsembleSpec
+from fedleaf_common.fusion.calibration import ANCHOR_TEMPERATURE
 from fedleaf_common.fusion.rules import Fusion
-from fedleaf_common.results import Choice, TrainingMode, Tuning
-
-_ANCHOR_TEMPERATURE = 0.55
-"""Label smoothing leaves name anchors too modest. This value suited the twelve labs best, on their spare photos."""
+from fedleaf_common.results import Choice, NetworkCalibration, TrainingMode, Tuning
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The calibrated `contenders`, and the `choice` between them. `right` marks the winner's validation photos.
+    """The calibrated `contenders`, and the `choice` between them. `right` marks each one's validation photos.
 
     `tuned` holds the fusions that the server tried, by name. Where those do not suit the lab it is empty, and
     `fusion_chosen_here` names the federated model's fusion.
@@ -25,7 +23,7 @@ class Selection:
 
     contenders: dict[TrainingMode, CalibratedEnsemble]
     choice: Choice
-    right: Flags
+    right: dict[TrainingMode, Flags]
     tuned: dict[str, Fusion]
     fusion_chosen_here: str | None
 
@@ -35,14 +33,16 @@ class Selection:
         return self.contenders[self.choice.exported]
 
 
-def select(ensembles: Mapping[TrainingMode, Ensemble], tuning: Tuning) -> Selection:
-    """Fuse and calibrate each ensemble, and choose between them. No test photo is looked at."""
+def select(ensembles: Mapping[TrainingMode, Ensemble], tuning: Tuning, network: NetworkCalibration | None) -> Selection:
+    """Fuse and calibrate each ensemble, and choose between them. No test photo is looked at.
+
+    The federated one's temperature starts from the `network`'s, if that is of the same members and fusion.
+    """
     federated = ensembles["federated"]
     trainer = federated.trainer
     spec = federated.spec
     tuned = _tuned_fusions(tuning, spec)
-    smoothed = any(spec.recipe_of(name).training.label_smoothing for name in spec.anchored)
-    usual = _ANCHOR_TEMPERATURE if smoothed and not trainer.extractor.plan.epsilon else 1
+    modest = spec.solved or any(spec.recipe_of(name).training.label_smoothing for name in spec.anchored)
     contenders: dict[TrainingMode, CalibratedEnsemble] = {}
     right: dict[TrainingMode, Flags] = {}
     chosen_here: dict[TrainingMode, str] = {}
@@ -55,10 +55,13 @@ def select(ensembles: Mapping[TrainingMode, Ensemble], tuning: Tuning) -> Select
             fusion = best.fusion
             chosen_here[mode] = best.name
         right[mode] = model_choice.right(fusion, scores)
+        usual = ANCHOR_TEMPERATURE if modest else 1
+        if mode == "federated" and network and (list(network.members), network.fusion) == (spec.members, fusion):
+            usual = network.temperature
         contenders[mode] = CalibratedEnsemble.calibrated(fusion, ensemble.predictable, scores, usual)
     gains_classes = federated.predictable != trainer.own
     choice = model_choice.choose(right["federated"], right.get("alone"), gains_classes=gains_classes)
-    return Selection(contenders, choice, right[choice.exported], tuned, chosen_here.get("federated"))
+    return Selection(contenders, choice, right, tuned, chosen_here.get("federated"))
 
 
 def _tuned_fusions(tuning: Tuning, spec: EnsembleSpec) -> dict[str, Fusion]:

@@ -142,9 +142,14 @@ class Graph(NamedTuple):
 
 
 def graph_of(ensemble: Ensemble, fusion: Fusion) -> Graph:
-    """The graph of an ensemble under a fusion. A member whose weight is zero is left out."""
+    """The graph of an ensemble under a fusion.
+
+    A member whose weight is zero is left out, but a solved one keeps its tap, by which familiarity is judged.
+    """
     builder = _Builder(ensemble)
     members = builder.fused(ensemble.spec.members, fusion, own=ensemble.spec.common is None)
+    for name in ensemble.spec.solved[:1]:
+        builder.require_tap(name)
     transforms = builder.transforms
     cropped = len(transforms) > 1 and any(
         isinstance(stage, LeafCrop) for stage in transforms[PREPARED_INPUT].preparation.stages
@@ -170,6 +175,11 @@ class _Builder:
         kept = fusion.model_copy(update={field: tuple(values[i] for i in used) for field, values in lists.items()})
         return MemberHeads([self._member(names[i], own=own) for i in used], kept)
 
+    def require_tap(self, name: str) -> None:
+        """Add a tap on a backbone, unless a member has one."""
+        if all(tap.name != name for tap in self.taps):
+            self._anchored(name)
+
     def _member(self, name: str, *, own: bool) -> nn.Module:
         if name == OWN and self._ensemble.own_fusion:
             return self._own_recipe(self._ensemble.own_fusion.fusion)
@@ -193,7 +203,7 @@ class _Builder:
 
     def _anchored(self, name: str) -> MemberHead:
         rows = nn.Linear(ANCHOR_WIDTH, len(self._columns), bias=False)
-        rows.weight.data = torch.from_numpy(self._ensemble.state.heads.get(name, self._trainer.anchors)[self._columns])
+        rows.weight.data = torch.from_numpy(self._trainer.rows(name, self._ensemble.state.heads)[self._columns])
         span = self._tap([name], self._trainer.pipeline_of(name), projected=True)
         return MemberHead(span, rows, torch.eye(len(self._columns)))
 

@@ -123,7 +123,7 @@ def save(folder: Path, graph: Graph, offsets: Offsets, head: Head, temperature: 
         taps.append(
             _StoredTap(
                 name=tap.name,
-                member=member.model_copy(update={"tail_stages": 1}) if member.frozen else member,
+                member=member.model_copy(update={"tail_stages": 1}) if member.tail_stages == 0 else member,
                 pin=tap.backbone.pin.digest,
                 input=tap.input,
                 projected=tap.projected,
@@ -162,7 +162,7 @@ def _weights_path(folder: Path) -> Path:
 
 def _rebuilt(tap: _StoredTap, arrays: Mapping[str, Floats], folder: Path | None) -> MemberModel:
     """A tap's model, with plain layers only."""
-    member = tap.member.model_copy(update={"tail_stages": 0}) if tap.member.frozen else tap.member
+    member = tap.member.model_copy(update={"tail_stages": 0}) if tap.member.frozen or tap.member.solved else tap.member
     backbone = Backbone(member, folder)
     if backbone.pin.digest != tap.pin:
         raise FedleafError(

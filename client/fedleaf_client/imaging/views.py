@@ -23,18 +23,29 @@ PLAIN = 0
 
 
 class ViewTransform:
-    """One recipe's way of showing photos to its `backbones`."""
+    """One recipe's way of showing photos to its `backbones`. Those that are `plain_only` see no augmented view."""
 
     def __init__(
-        self, preparation: Preparation, augmentation: Augmentation, seed: int, backbones: Sequence[str]
+        self,
+        preparation: Preparation,
+        augmentation: Augmentation,
+        seed: int,
+        backbones: Sequence[str],
+        plain_only: Sequence[str] = (),
     ) -> None:
         self.preparation = preparation
         self.backbones = tuple(backbones)
+        self._plain_only = frozenset(plain_only)
         self._seed = seed
         self._crops_first = augmentation.kind == "crop" and not preparation.stages
         self._augment = albumentations.Compose(_transforms(augmentation, preparation.size))
         self._plain_key = _short_digest(preparation.digest, *custom_stages.cache_tokens(preparation))
         self._augmented_key = _short_digest(self._plain_key, augmentation.digest, str(seed))
+
+    def seen_by(self, view: "View") -> list[str]:
+        """The backbones that see a view. A blend of two photos, or a tile of one, is an augmented sample too."""
+        is_plain = view.number == PLAIN and type(view.photo) is Photo
+        return [name for name in self.backbones if is_plain or name not in self._plain_only]
 
     def key(self, view_number: int) -> str:
         """A name for all that decides a view's pixels, beside its photo."""

@@ -1,16 +1,18 @@
 """The one resident copy of a backbone, which the labs of a process borrow in turn."""
 
 import copy
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedleaf_client.models import families, pretrained
 from fedleaf_client.models.member_model import MemberModel
 from fedleaf_client.models.partial_layers import narrow
+from fedleaf_client.models.solved import SolvedModel
 from fedleaf_common.arrays import Floats
 from fedleaf_common.config.recipe import MemberRecipe
 from fedleaf_common.errors import FedleafError
@@ -25,9 +27,10 @@ class Backbone:
 
     def __init__(self, member: MemberRecipe, folder: Path | None) -> None:
         """`folder` holds the pretrained weights, if they are not to be downloaded."""
-        network, sha256 = pretrained.load(member, folder)
+        networks, digests = zip(*(pretrained.load(network, folder) for network in member.networks), strict=True)
+        sha256 = hashlib.sha256(ascii((digests, member.joined)).encode()).hexdigest() if member.joined else digests[0]
         self.member = member
-        self._model = _model_of(families.cut(network, member), member)
+        self._model = _model_of(networks, member)
         self._model.is_usable = False
         self._trained = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
         self._starting_weights = self._flat()
@@ -96,10 +99,13 @@ class Backbone:
         return torch.cat([weight.detach().reshape(-1) for weight in self._trained.values()])
 
 
-def _model_of(cut: families.Cut, member: MemberRecipe) -> MemberModel:
-    """The model of a cut network, in which no more weights train than the member allows."""
+def _model_of(networks: Sequence[nn.Module], member: MemberRecipe) -> MemberModel:
+    """The model of a member's networks, in which no more weights train than the member allows."""
     try:
-        model = MemberModel(cut, member.size)
+        if member.solved:
+            model: MemberModel = SolvedModel(networks, member)
+        else:
+            model = MemberModel(families.cut(networks[0], member), member.size)
     except (RuntimeError, AssertionError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise FedleafError(f"{member.backbone} cannot take {member.size} pixels ({cause}). Raise its size.") from error

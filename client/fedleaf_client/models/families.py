@@ -156,6 +156,8 @@ def family_of(network: nn.Module, member: MemberRecipe) -> Family:
             raise FedleafError(f"{member.backbone} has {stages} stages. Set its tail_stages to that or less.")
         return family
     others = f"of these families: {', '.join(family.title for family in FAMILIES.values())}"
+    if member.solved:
+        raise FedleafError(f"fedleaf cannot pool the stages of {member.backbone} to solve it. Choose one {others}.")
     if not hasattr(network, "forward_intermediates"):
         raise FedleafError(f"fedleaf cannot read the features of {member.backbone}. Choose one {others}.")
     if member.tail_stages:
@@ -166,15 +168,21 @@ def family_of(network: nn.Module, member: MemberRecipe) -> Family:
     return _UNCUT
 
 
+def layout_of(network: Any, member: MemberRecipe) -> Layout:
+    """The layers of a member's network, which is changed."""
+    family = family_of(network, member)
+    if family.streamlined:
+        _fold_batch_norms(network)
+    return family.layout(network)
+
+
 def cut(network: Any, member: MemberRecipe) -> Cut:
     """The trunk and the tail of a member, made of the layers of `network`, which is changed.
 
     With no tail stages the trunk is the whole network, and with `whole` the tail is.
     """
     family = family_of(network, member)
-    if family.streamlined:
-        _fold_batch_norms(network)
-    layout = family.layout(network)
+    layout = layout_of(network, member)
     layers = [*layout.stem, *layout.stages, *layout.end]
     if not member.tail_stages:
         trunk = nn.Sequential(*layers)

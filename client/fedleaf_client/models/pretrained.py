@@ -33,7 +33,8 @@ def checked_recipe(given: str | Recipe) -> Recipe:
     source = "The recipe" if isinstance(given, Recipe) else recipe_file(given)
     for position, member in enumerate(recipe.members, 1):
         try:
-            require_usable(recipe.as_trained(member))
+            for network in recipe.as_trained(member).networks:
+                require_usable(network)
         except FedleafError as error:
             raise FedleafError(f"{source}: members.{position}.backbone: {error}") from error
     return recipe

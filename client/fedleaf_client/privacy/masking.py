@@ -10,6 +10,7 @@ import numpy as np
 from fedleaf_client.privacy.key import lab_key
 from fedleaf_common import identity, updates
 from fedleaf_common.arrays import Integers
+from fedleaf_common.config.ensemble_spec import SOLVED
 from fedleaf_common.protocol import messages
 from fedleaf_common.protocol.enrolment import PROTOCOL
 from fedleaf_common.protocol.messages import Contribution, Failure, LabError, Question
@@ -189,6 +190,11 @@ class Masker:
             own = [name for name in question.pins if name in asked]
             starts = (ascii((self._seed, question.number, question.pins[n], question.digests.get(n))) for n in own)
             marks += [hashlib.sha256(start.encode()).hexdigest() for start in starts]
+        if isinstance(question, messages.Survey):
+            starts = (ascii((self._seed, question.label, pin)) for pin in question.pins.values())
+            marks += [hashlib.sha256(start.encode()).hexdigest() for start in starts]
+        if isinstance(question, messages.Calibrate):
+            marks.append(f"calibration of {question.delivered}")
         if isinstance(question, messages.Review):
             marks.append(f"{self._run_id} review of {question.delivered}")
         return marks
@@ -198,7 +204,8 @@ class Masker:
 
         If one could be made to leave its filter out, two totals would differ by that lab's classes.
         """
-        groups = [terms.groups.get(UpdateKey("projection", name).change, ()) for name in question.naming]
+        keys = [UpdateKey("solution" if name.endswith(SOLVED) else "projection", name) for name in question.naming]
+        groups = [terms.groups.get(key.change, ()) for key in keys]
         naming = [lab for lab in terms.circle_of(self._lab) if terms.offers[lab].names_classes]
         return len(naming) >= terms.floor and all(lab in group for group in groups for lab in naming)
 

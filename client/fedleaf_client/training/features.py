@@ -119,6 +119,11 @@ class FeatureExtractor:
         """Where the backbones are now."""
         return self._backbone_pool.hardware
 
+    @property
+    def offered(self) -> list[str]:
+        """The backbones that the lab lets a run share. With local heads, a solved one could gain nothing."""
+        return [name for name in self.backbones if not (self.plan.local_heads and name in self.spec.solved)]
+
     def prepare(self, views: Sequence[View], advance: Callable[[], None]) -> None:
         """Cache views for every trunk that sees them while there is room. `advance` is called once for each view."""
         unreported = set(views)
@@ -193,7 +198,7 @@ class FeatureExtractor:
         """For each view, the trunks whose output is not cached but could be. No output is listed twice."""
         wanted: dict[str, tuple[View, TrunkRunner]] = {}
         for view in views:
-            for name in view.transform.backbones:
+            for name in view.transform.seen_by(view):
                 runner = self._runner(name, view)
                 wanted.setdefault(_key(runner, view), (view, runner))
         absent = self._cache.absent(wanted)

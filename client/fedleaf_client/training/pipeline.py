@@ -1,6 +1,6 @@
 """One recipe set up for one lab's photos."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fedleaf_client.data.dataset import Photo
@@ -8,7 +8,7 @@ from fedleaf_client.imaging import preparation
 from fedleaf_client.imaging.oversampling import extra_samples
 from fedleaf_client.imaging.views import ViewTransform
 from fedleaf_common.config.preprocessing import Segment
-from fedleaf_common.config.recipe import Recipe
+from fedleaf_common.config.recipe import MemberRecipe, Recipe
 from fedleaf_common.errors import FedleafError
 
 _ONE_PHOTO_STAGES = frozenset(
@@ -37,10 +37,13 @@ class DataPipeline:
     extra: list[Photo]
 
 
-def pipeline_for(recipe: Recipe, backbones: Iterable[str], photos: Sequence[Photo], seed: int) -> DataPipeline:
+def pipeline_for(
+    recipe: Recipe, backbones: Mapping[str, MemberRecipe], photos: Sequence[Photo], seed: int
+) -> DataPipeline:
     """A recipe's pipeline for a lab. `photos` are the training photos, the only ones that may shape a stage."""
     steps = preparation.tuned_on(recipe.preparation, photos, seed)
-    transform = ViewTransform(steps, recipe.augmentation, seed, list(backbones))
+    plain_only = [name for name, member in backbones.items() if member.solved]
+    transform = ViewTransform(steps, recipe.augmentation, seed, list(backbones), plain_only)
     return DataPipeline(recipe, transform, extra_samples(photos, recipe.balance, steps.size, seed))
 
 

@@ -101,7 +101,7 @@ class TrainingState:
         stand_ins = [] if trainer.extractor.plan.epsilon else trainer.dataset.on("train")[:_STAND_INS]
         photos = trainer.validation or stand_ins
         log.score = 0, 0
-        if not photos or not any(offset.any() for offset in offsets.values()):
+        if not photos or not trainer.has_learned(offsets):
             return
         logits = trainer.logits(offsets, self.heads, photos)
         right = fuse(soft_vote(len(logits)), _probabilities(logits, trainer.own)).argmax(-1) == trainer.truth(photos)
@@ -113,6 +113,13 @@ class TrainingState:
                 )
         log.score = int(right.sum()), len(right)
         log.best = max(log.best, float(right.mean()))
+
+    def rescore(self, names: Sequence[str]) -> None:
+        """Score the validation photos again, with some backbones that the lab has changed since the rounds."""
+        trainer = self._trainer
+        if trainer.validation and not trainer.dataset.trains_on_validation:
+            logits = trainer.logits({name: self.offsets[name] for name in names}, self.heads, trainer.validation)
+            self._logits |= dict(zip(names, logits, strict=True))
 
     def complete_from(self, alone: "TrainingState") -> None:
         """Take from the lab's own training the backbones that no other labs shared."""

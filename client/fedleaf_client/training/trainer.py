@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,15 @@ from torch import Tensor, nn
 from fedleaf_client.data.dataset import Dataset, Photo
 from fedleaf_client.data.digests import shuffled_order
 from fedleaf_client.imaging.views import View
+from fedleaf_client.models import solved
 from fedleaf_client.models.member_model import MemberModel
 from fedleaf_client.models.partial_layers import PartiallyTrainable
 from fedleaf_client.training.batches import round_batches
 from fedleaf_client.training.features import FeatureExtractor
 from fedleaf_client.training.hooks import LocalRound, TrainingHook
 from fedleaf_client.training.pipeline import DataPipeline, pipeline_for, require_private_stages
+from fedleaf_client.training.solved_start import solve_projection
+from fedleaf_client.training.solver import Solver
 from fedleaf_common import schedule
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.classes import names
@@ -37,7 +41,7 @@ class RoundResult(NamedTuple):
     """What a round of training gives: each backbone's change, the mean loss, and the lab's heads after it."""
 
     changes: dict[str, Floats]
-    loss: float
+    loss: float | None
     heads: Heads
 
 
@@ -80,20 +84,47 @@ class LocalTrainer:
         losses = []
         for name, offset in offsets.items():
             backbone = self.extractor.backbones[name]
+            if backbone.member.solved:
+                changes[name], loss = self.solver(name, heads).step(offset, round_number)
+                losses.append(loss)
+                continue
             head = self.head(name, heads).requires_grad_(name in heads)
             with backbone.using(offset) as model:
-                losses += self._train_member(name, model, head, round_number, hook)
+                if round_number <= backbone.member.solved_rounds and not offset[backbone.pin.tail].any():
+                    views = self.plain_views(name, self.dataset.on("train"))
+                    losses.append(solve_projection(self.extractor, name, model, views, head.detach()))
+                else:
+                    losses.append(self._train_member(name, model, head, round_number, hook))
                 changes[name] = backbone.change()
             if name in heads:
                 new_heads[name] = head.detach().cpu().numpy()
-        return RoundResult(changes, float(torch.stack(losses).mean()), new_heads)
+        return RoundResult(changes, fmean(losses) if losses else None, new_heads)
+
+    def solver(self, name: str, heads: Heads) -> Solver:
+        """The solver of a solved member."""
+        transform = self.pipeline_of(name).transform
+        photos = self.dataset.on("train")
+        anchors = heads.get(name, self.anchors)
+        return Solver(self.extractor, name, transform, self.dataset, photos, self.validation, anchors)
+
+    def rows(self, name: str, heads: Heads) -> Floats:
+        """The rows whose products with a backbone's projection are the logits of the lab's classes."""
+        anchors = heads.get(name, self.anchors)
+        return solved.head_for(anchors) if self.extractor.backbones[name].member.solved else anchors
+
+    def has_learned(self, offsets: Offsets) -> bool:
+        """Whether any round has changed some weights. A solved member has its moments before that."""
+        backbones = self.extractor.backbones
+        return any(
+            offset[span].any() for name, offset in offsets.items() for span in backbones[name].pin.parts.values()
+        )
 
     def logits(self, offsets: Offsets, heads: Heads, photos: Sequence[Photo], *, exact: bool = False) -> Floats:
         """The logits of photos, shaped (members, photos, all of the lab's classes)."""
         logits = np.zeros((len(offsets), len(photos), len(self.anchors)), np.float32)
         if photos:
             for row, (name, offset) in zip(logits, offsets.items(), strict=True):
-                row[:] = self.projected(name, offset, photos, exact=exact) @ heads.get(name, self.anchors).T
+                row[:] = self.projected(name, offset, photos, exact=exact) @ self.rows(name, heads).T
         return logits
 
     def projected(self, name: str, offset: Floats, photos: Sequence[Photo], *, exact: bool) -> Floats:
@@ -159,6 +190,9 @@ class LocalTrainer:
     def photos_used(self, rounds: Iterable[int]) -> int:
         """How many of the lab's training photos these rounds and the recipe's head train on."""
         spec = self.extractor.spec
+        rounds = list(rounds)
+        if rounds and spec.solved:
+            return len(self.dataset.on("train"))
         only_heads_learn = spec.fits_heads and all(member.frozen for member in spec.own_backbones.values())
         views = []
         if self.common_pipeline or not only_heads_learn:
@@ -173,11 +207,13 @@ class LocalTrainer:
         plan = self.extractor.plan
         pipelines = [pipeline for pipeline in (self.common_pipeline, self.own_pipeline) if pipeline]
         views = []
-        if plan.alone or not plan.epsilon:
-            for pipeline in pipelines:
+        for pipeline in pipelines:
+            members = [self.extractor.backbones[name].member for name in pipeline.transform.backbones]
+            if plan.epsilon or any(member.solved or member.solved_rounds for member in members):
+                views += [View(pipeline.transform, photo) for photo in self.dataset.on("train")]
+            if not all(member.solved for member in members):
                 views += self._views_in(pipeline, range(1, plan.rounds + 1))
-        plain = [*self.validation, *self.dataset.on("train")] if plan.epsilon else self.validation
-        views += [View(pipeline.transform, photo) for pipeline in pipelines for photo in plain]
+        views += [View(pipeline.transform, photo) for pipeline in pipelines for photo in self.validation]
         if self.extractor.spec.fits_heads:
             views += [view for alike in self.head_views() for view in alike]
         for pipeline in pipelines:
@@ -189,8 +225,8 @@ class LocalTrainer:
 
     def _train_member(
         self, name: str, model: MemberModel, head: Tensor, round_number: int, hook: TrainingHook | None
-    ) -> list[Tensor]:
-        """Train one member for a round. Returns each batch's loss.
+    ) -> float:
+        """Train one member for a round. Returns its batches' mean loss.
 
         The loss covers only classes of which the lab has photos, so it never argues against the others.
         """
@@ -219,7 +255,7 @@ class LocalTrainer:
             optimiser.zero_grad()
         if hook and local:
             hook.after_round(local)
-        return losses
+        return float(torch.stack(losses).mean())
 
     def _optimiser(self, name: str, model: MemberModel, head: Tensor, round_number: int) -> torch.optim.Adam:
         lr_scale = schedule.lr_scale(round_number, self.extractor.plan.rounds)

@@ -1,6 +1,6 @@
 """How class names act across labs without being sent.
 
-Both functions of a name here belong to the stored format: trained backbones are useless if they change. They use
+The functions of a name here belong to the stored format: trained backbones are useless if they change. They use
 SHAKE-256 alone, so they give the same result on every platform.
 """
 
@@ -15,7 +15,10 @@ import numpy as np
 from fedleaf_common.arrays import Floats, Integers
 
 ANCHOR_WIDTH = 128
+CROP_WIDTH = 64
 SKETCH_SLOTS = 16384
+CROP_SLOTS = 1024
+_SLOTS_PER_CROP = 3
 _SLOTS_PER_CLASS = 8
 
 
@@ -39,9 +42,18 @@ def class_key(crop: str, name: str, *, lab: str) -> str:
 
 def anchors(keys: Sequence[str]) -> Floats:
     """One fixed unit vector per class, shaped (classes, ANCHOR_WIDTH)."""
-    data = b"".join(_hash("anchor", key, ANCHOR_WIDTH // 8) for key in keys)
-    bits = np.unpackbits(np.frombuffer(data, np.uint8)).reshape(len(keys), ANCHOR_WIDTH)
-    return np.asarray((2.0 * bits - 1) / np.sqrt(ANCHOR_WIDTH), np.float32)
+    return _unit_rows(b"".join(_hash("anchor", key, ANCHOR_WIDTH // 8) for key in keys), ANCHOR_WIDTH)
+
+
+def crop_matrix(crop: str, features: int) -> Floats:
+    """A crop's fixed matrix, shaped (features, CROP_WIDTH), which a solved member learns to imitate on that crop."""
+    return _unit_rows(_hash("crop", normalise(crop), features * CROP_WIDTH // 8), CROP_WIDTH) / 4
+
+
+def crop_slots(crop: str) -> Integers:
+    """The rows in which a crop's values lie, in a table of CROP_SLOTS rows that is summed over labs."""
+    data = _hash("crop slots", normalise(crop), 2 * _SLOTS_PER_CROP)
+    return np.unique(np.frombuffer(data, ">u2") % CROP_SLOTS)
 
 
 def sketch(keys: Iterable[str]) -> Integers:
@@ -61,6 +73,12 @@ def blinded(slots: Integers) -> Integers:
 def in_sketch(key: str, slots: Integers) -> bool:
     """Never wrongly false; wrongly true about 5 times in a million when the sketch holds 500 classes."""
     return bool(slots[_slots(key)].all())
+
+
+def _unit_rows(data: bytes, width: int) -> Floats:
+    """Rows of unit length, with a sign from each bit."""
+    bits = np.unpackbits(np.frombuffer(data, np.uint8)).reshape(-1, width)
+    return np.asarray((2.0 * bits - 1) / np.sqrt(width), np.float32)
 
 
 def _slots(key: str) -> Integers:

@@ -8,6 +8,7 @@ from fedleaf_common.config.recipe import ECNN, FusionRecipe, MemberRecipe, Recip
 
 OWN = "own recipe"
 FROZEN = ".frozen"
+SOLVED = ".solved"
 
 
 class Member(NamedTuple):
@@ -35,7 +36,7 @@ class EnsembleSpec:
     def common_backbones(self) -> dict[str, MemberRecipe]:
         """The federation's members, by name. Empty unless the lab's recipe differs from the federation's."""
         members = map(self.common.as_trained, self.common.members) if self.common else ()
-        return {member.backbone + (FROZEN if member.frozen else ""): member for member in members}
+        return {member.backbone + _ending(member): member for member in members}
 
     @cached_property
     def own_backbones(self) -> dict[str, MemberRecipe]:
@@ -44,7 +45,7 @@ class EnsembleSpec:
 
     def _own_name(self, member: MemberRecipe) -> str:
         """A member's name, which is that of its common twin only if the two can be one."""
-        ending = FROZEN if member.frozen else ""
+        ending = _ending(member)
         twin = self.common_backbones.get(member.backbone + ending)
         if twin is None:
             alike = True
@@ -63,6 +64,11 @@ class EnsembleSpec:
     def backbones(self) -> dict[str, MemberRecipe]:
         """Every backbone that the lab trains, by name."""
         return self.common_backbones | {k: m for k, m in self.own_backbones.items() if k not in self.common_backbones}
+
+    @property
+    def solved(self) -> list[str]:
+        """The backbones whose projections are solved by least squares."""
+        return [name for name, member in self.backbones.items() if member.solved]
 
     def recipe_of(self, backbone: str) -> Recipe:
         """The recipe whose photos and settings train a backbone."""
@@ -97,11 +103,19 @@ class EnsembleSpec:
         return (self.common or self.own).fusion
 
 
+def _ending(member: MemberRecipe) -> str:
+    """What a member's name has after its backbone's."""
+    if member.solved:
+        return SOLVED
+    return FROZEN if member.frozen else ""
+
+
 def spec_for(own: Recipe, federation: Recipe | None) -> EnsembleSpec:
     """A lab's ensemble. If its recipe is the federation's, or just some common members, it carries nothing more."""
     common = common_part(federation) if federation and federation != own else None
     if common is None or (
-        own == common.model_copy(update={"members": own.members}) and set(own.members) <= set(common.members)
+        own == common.model_copy(update={"members": own.members, "rounds": own.rounds})
+        and set(own.members) <= set(common.members)
     ):
         return EnsembleSpec(own)
     return EnsembleSpec(own, common)

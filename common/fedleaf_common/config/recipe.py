@@ -1,7 +1,7 @@
 """A recipe: preprocessing, augmentation, balancing, backbones, head and fusion, declared as data."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
@@ -19,35 +19,78 @@ ECNN = "ecnn"
 Layers = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_length=8)]
 
 
-class MemberRecipe(Record):
+BackboneName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.]*$", max_length=100)]
+Side = Annotated[int, Field(ge=32, le=1024)]
+USUAL_ROUNDS = 16
+MAX_ROUNDS = 10_000
+
+
+class _Digested(Record):
+    """A record whose digest is stored and signed. Its `later_fields` are left out of its JSON at their defaults."""
+
+    later_fields: ClassVar[tuple[str, ...]]
+
+    @model_serializer(mode="wrap")
+    def _later_fields_only_if_set(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        unset = {name for name in self.later_fields if getattr(self, name) == type(self).model_fields[name].default}
+        return {name: value for name, value in dump(self).items() if name not in unset}
+
+
+class Joined(Record):
+    """A further backbone whose features join those of a solved member's own."""
+
+    backbone: BackboneName
+    size: Side = 224
+
+
+class MemberRecipe(_Digested):
     """One model of the ensemble. `tail_stages` counts its network's last stages (a transformer's blocks) that train.
 
     `whole` trains all of the network instead, and `frozen` none of it. `max_weights` bounds the weights that train,
     and so a round's traffic. `layers` replaces the head's for this member.
+
+    A `solved` member stays frozen, and labs solve its projection by least squares, on its features and those of the
+    `joined` backbones. Any other member may have its projection solved for the first `solved_rounds`, and then train.
     """
 
-    backbone: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.]*$", max_length=100)
-    size: int = Field(224, ge=32, le=1024)
+    later_fields = ("frozen", "solved", "joined", "solved_rounds")
+
+    backbone: BackboneName
+    size: Side = 224
     tail_stages: int = Field(1, ge=1)
     learning_rate: float = Field(5e-4, gt=0, le=0.1)
     layers: Layers | None = None
     whole: bool = False
     max_weights: int | None = Field(None, ge=1)
     frozen: bool = False
-
-    @model_serializer(mode="wrap")
-    def _frozen_only_if_set(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leave out `frozen` at its default, since stored and signed digests of recipes were made without it."""
-        fields: dict[str, Any] = dump(self)
-        if not self.frozen:
-            fields.pop("frozen", None)
-        return fields
+    solved: bool = False
+    joined: tuple[Joined, ...] = Field((), max_length=4)
+    solved_rounds: int = Field(0, ge=0)
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
         if self.whole and self.max_weights:
             raise ValueError("whole trains every weight, so it cannot go with max_weights")
+        if self.joined and not self.solved:
+            raise ValueError("joined needs solved = true")
+        if self.solved and (
+            self.whole or self.max_weights or self.frozen or self.solved_rounds or self.tail_stages > 1
+        ):
+            raise ValueError(
+                "a solved member trains no tail, so it takes no whole, max_weights, frozen, tail_stages or "
+                "solved_rounds. To start solved and then train, give solved_rounds without solved"
+            )
         return self
+
+    @property
+    def networks(self) -> list["MemberRecipe"]:
+        """The member once for each of its backbones, with that one's name and size."""
+        return [self, *(self.model_copy(update=dict(joined)) for joined in self.joined)]
+
+    @property
+    def side(self) -> int:
+        """The largest size at which any of its backbones takes a picture."""
+        return max(network.size for network in self.networks)
 
 
 class Augmentation(Record):
@@ -132,27 +175,34 @@ class FusionRecipe(Record):
     optimiser: Literal[Optimiser, "none"] = "irv-wsa"
 
 
-class Recipe(Record):
+class Recipe(_Digested):
     """A whole way of learning from photos.
 
     `size` is the side at which photos are preprocessed, by default the largest member's. `frozen` freezes all members.
+    A run has `rounds` unless it is given another number.
     """
+
+    later_fields = ("rounds",)
 
     members: tuple[MemberRecipe, ...] = Field(min_length=1)
     preprocess: tuple[Stage, ...] = Field((), max_length=32)
-    size: int | None = Field(None, ge=32, le=1024)
+    size: Side | None = None
     frozen: bool = False
     augmentation: Augmentation = Augmentation()
     balance: Balance = Balance()
     training: Training = Training()
     head: Head = Head()
     fusion: FusionRecipe = FusionRecipe()
+    rounds: int = Field(USUAL_ROUNDS, ge=1, le=MAX_ROUNDS)
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         head = self.head
+        distinct = {(member.backbone, member.solved) for member in self.members}
         problems = {
-            "each backbone may appear only once in members": len(set(self.backbones)) < len(self.members),
+            "each backbone may appear only once in members, or once solved and once not": len(distinct)
+            < len(self.members),
+            'a solved member needs head.kind "anchors"': head.kind != "anchors" and any(m.solved for m in self.members),
             "leaf_crop must be the first stage of preprocess": any(
                 isinstance(s, LeafCrop) for s in self.preprocess[1:]
             ),
@@ -162,7 +212,9 @@ class Recipe(Record):
             'head.fine_tune needs head.kind "dense", without concatenate or frozen': head.fine_tune
             and (head.kind != "dense" or head.concatenate or self.frozen or any(m.frozen for m in self.members)),
             f"{ECNN} starts untrained, so it needs head.fine_tune and tail_stages = 3": any(
-                m.backbone == ECNN and not (head.fine_tune and m.tail_stages == 3) for m in self.members
+                network.backbone == ECNN and not (head.fine_tune and network.tail_stages == 3)
+                for member in self.members
+                for network in member.networks
             ),
         }
         for problem, found in problems.items():
@@ -171,18 +223,20 @@ class Recipe(Record):
         return self
 
     def as_trained(self, member: MemberRecipe) -> MemberRecipe:
-        """One of the members as it trains: with no tail stages if it is frozen, by itself or with all the others."""
+        """One of the members as it trains: with no tail stages if it is solved, or frozen in either way."""
+        if member.solved:
+            return member.model_copy(update={"tail_stages": 0})
         return member.model_copy(update={"frozen": True, "tail_stages": 0}) if self.frozen or member.frozen else member
 
     @property
     def backbones(self) -> list[str]:
-        """The names of the members' backbones."""
-        return [member.backbone for member in self.members]
+        """The names of the members' backbones, each once."""
+        return list(dict.fromkeys(network.backbone for member in self.members for network in member.networks))
 
     @property
     def preparation(self) -> Preparation:
         """The way from a photo to the members' input."""
-        return Preparation(size=self.size or max(member.size for member in self.members), stages=self.preprocess)
+        return Preparation(size=self.size or max(member.side for member in self.members), stages=self.preprocess)
 
 
 def built_in() -> dict[str, Path]:

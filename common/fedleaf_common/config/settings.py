@@ -2,12 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator
 
 from fedleaf_common.config.experiment import Experiment
-from fedleaf_common.config.recipe import locate_recipe
+from fedleaf_common.config.recipe import MAX_ROUNDS, USUAL_ROUNDS, Recipe, locate_recipe
 from fedleaf_common.config.user_files import read_toml, validate
 from fedleaf_common.storage.files import Record
 
@@ -29,7 +29,7 @@ class Plan(Privacy, Experiment):
     lengthens the labs' mean update by a factor of up to `max_server_step`.
     """
 
-    rounds: int = Field(16, ge=1, le=10_000)
+    rounds: int = Field(USUAL_ROUNDS, ge=1, le=MAX_ROUNDS)
     seed: int = Field(0, ge=0)
     alone: bool = True
     max_server_step: float = Field(4.0, ge=1, le=10)
@@ -91,6 +91,10 @@ class Settings(Machine, Plan):
     def on_ray(self) -> bool:
         """Whether the labs run on Flower's Ray runtime."""
         return self.ray or self.ray_address is not None
+
+    def with_rounds_of(self, recipe: Recipe) -> Self:
+        """These settings with the rounds of a recipe, unless they were given their own."""
+        return self if "rounds" in self.model_fields_set else self.model_copy(update={"rounds": recipe.rounds})
 
     @property
     def plan(self) -> Plan:

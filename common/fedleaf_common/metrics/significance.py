@@ -31,12 +31,16 @@ def accuracy_interval(right: Flags) -> tuple[float, float]:
 
 
 def difference_interval(first: Flags, second: Flags) -> tuple[float, float]:
-    """A 95% interval on the first accuracy minus the second, for paired photos.
+    """A 95% interval on the first accuracy minus the second, for paired photos."""
+    return gain_interval(*disagreements(first, second), len(first))
+
+
+def gain_interval(wins: int, losses: int, scored: int) -> tuple[float, float]:
+    """A 95% interval on a gain in accuracy, from the photos that only one of two models got right, and all.
 
     Bonett and Price's adjusted Wald interval: unlike a bootstrap, it stays wide when few photos all agree.
     """
-    wins, losses = disagreements(first, second)
-    photos = len(first) + 2
+    photos = scored + 2
     won = (wins + 1) / photos
     lost = (losses + 1) / photos
     margin = 1.96 * float(np.sqrt((won + lost - (won - lost) ** 2) / photos))

@@ -10,7 +10,7 @@ from fedleaf_common.lineage import Lineage
 from fedleaf_common.protocol.messages import Printable
 from fedleaf_common.storage.files import Record, Stored
 
-PROTOCOL = 2
+PROTOCOL = 3
 """Raised with any change to a message, to a mask, or to a record whose digest both sides compute."""
 PROTOCOL_HEADER = "fedleaf-protocol"
 HELLO_PATH = "/fedleaf/hello"

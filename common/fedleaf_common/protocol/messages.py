@@ -16,11 +16,13 @@ from pydantic import Field, InstanceOf
 
 from fedleaf_common.config.recipe import FusionRecipe
 from fedleaf_common.fusion.rules import Fusion
-from fedleaf_common.results import RoundSummary, SummedScore, Traffic, Tuning
+from fedleaf_common.results import NetworkCalibration, PooledGain, RoundSummary, SummedScore, Traffic, Tuning
 from fedleaf_common.secure_sum.terms import Offer, Terms
 from fedleaf_common.storage.files import Record
-from fedleaf_common.updates import MAX_LAB_WEIGHT, MAX_LABS
+from fedleaf_common.updates import MAX_LAB_WEIGHT, MAX_LABS, TRAINED_PARTS
 from fedleaf_common.updates import Part as Part
+
+MAX_SURVEYS = 3
 
 Vector = Annotated[NDArray[Any], InstanceOf[np.ndarray]]
 Printable = Annotated[str, Field(pattern=r"^\P{Cc}+$")]
@@ -82,18 +84,41 @@ class BackboneSpec(Record):
         return sum(math.prod(shape) for shape in self.shapes.values())
 
     @property
-    def parts(self) -> dict[Part, slice]:
-        """Where the tail and the projection lie in that vector.
+    def is_solved(self) -> bool:
+        """Whether it is a solved member's. Only those have weights for familiarity."""
+        return any(name.startswith("familiarity.") for name in self.shapes)
 
-        They are summed apart, because a lab under differential privacy trains the projection alone.
+    @property
+    def last_part(self) -> Part:
+        """The part that gives the answers, which every lab that adds to this backbone changes."""
+        return "solution" if self.is_solved else "projection"
+
+    @property
+    def tail(self) -> slice:
+        """Where the tail's weights lie in that vector. A frozen or solved member has none."""
+        return self.parts.get("tail", slice(0, 0))
+
+    @property
+    def moments(self) -> slice:
+        """Where a solved member's means and deviations lie in that vector. A survey sets them, and no round."""
+        return slice(0, self.parts["solution"].start)
+
+    @property
+    def parts(self) -> dict[Part, slice]:
+        """Where the parts that rounds change lie in that vector.
+
+        A tail and its projection are summed apart, because a lab under differential privacy trains only the latter.
         """
-        cut = sum(math.prod(shape) for name, shape in self.shapes.items() if self.part_of(name) == "tail")
+        cut = sum(math.prod(shape) for name, shape in self.shapes.items() if self.part_of(name) != self.last_part)
+        if self.is_solved:
+            return {"solution": slice(cut, self.length)}
         parts: dict[Part, slice] = {"tail": slice(0, cut), "projection": slice(cut, self.length)}
         return {part: span for part, span in parts.items() if span.stop > span.start}
 
-    @staticmethod
-    def part_of(tensor: str) -> Part:
-        """Return the part that a trained tensor belongs to."""
+    def part_of(self, tensor: str) -> Part | None:
+        """Return the part that a tensor belongs to, or None for a solved member's moments."""
+        if self.is_solved:
+            return None if tensor.startswith("tail.") else "solution"
         return "projection" if tensor.startswith("projection.") else "tail"
 
 
@@ -115,36 +140,45 @@ class Profile(Reply):
     members: what its final fusion fuses: backbones, or its own recipe as a whole.
     parts: the parts of each backbone that it trains.
     noise: the standard deviation of the noise on its validation counts.
+    compares: whether it also trains alone, and has validation photos on which to compare.
     """
 
     weight: int = Field(ge=1, le=MAX_LAB_WEIGHT)
     pins: dict[Plain, BackboneSpec] = Field(min_length=1, max_length=32)
     reach: dict[Plain, Annotated[float, Field(gt=0, le=30)]]
     members: tuple[Printable, ...] = Field((), max_length=32)
-    parts: tuple[Part, ...] = ("tail", "projection")
+    parts: tuple[Part, ...] = TRAINED_PARTS
     min_labs: int = Field(1, ge=1, le=MAX_LABS)
     noise: float = Field(0, ge=0, le=1000)
+    compares: bool = False
 
 
 class Contribution(Reply):
     """A lab's terms in a sum, masked in a deployment. `updates` holds the arrays' names.
 
-    tail/<backbone>, projection/<backbone>: the clipped change to that part (int16; see `updates`).
-    energy/<either of those>: the squared length of that change (int64).
+    moments/<backbone>: the means and mean squares of a solved member's features (int64; see `moments`).
+    tail/, projection/ or solution/<backbone>: the clipped change to that part (int16; see `updates`).
+    energy/<any of those>: the squared length of that change (int64).
     trained: the Bloom filter of the classes trained (int16; see `names.sketch`).
     validation: for the weights received, the photos that the soft vote got right, and the photos scored (int64).
     fall: the points by which that accuracy lies under the lab's best in this run (int64). Only in a simulation without
         masks: a server decides which weights each lab has scored, so no sum could hide one lab's fall.
     counts: validation counts pooled over classes, a row for each member or candidate (int64; see `selection`).
+    costs: the mean log-loss of the validation photos at each temperature (int64; see `calibration`).
+    remoteness: for each crop, how remote its validation photos are on average (int64; see `remoteness`).
     """
 
     arrays: dict[str, Vector]
 
 
 class Receipt(Reply):
-    """Whether the lab has validation counts to give for tuning the fusion, of which members, and by which rule."""
+    """Whether the lab has validation counts to give for tuning the fusion, of which members, and by which rule.
+
+    One that `calibrates` also answers by name anchors, as the network's model does.
+    """
 
     tunes: bool
+    calibrates: bool = False
     members: tuple[Printable, ...] = Field(min_length=1, max_length=32)
     fusion: FusionRecipe = FusionRecipe()
 
@@ -205,6 +239,19 @@ class Question(Request):
         """The digest of the part of this question that is the same for all labs."""
         alike = self.model_dump_json(exclude={"packets", "offsets", "score"})
         return hashlib.sha256(f"{self.message_type} {alike}".encode()).hexdigest()
+
+
+class Survey(Question):
+    """A request for the moments of some solved members' features. `number` counts the attempts from 1."""
+
+    message_type = "query.survey"
+
+    number: int = Field(ge=1, le=MAX_SURVEYS)
+    pins: dict[str, str]
+
+    @property
+    def label(self) -> str:
+        return f"survey {self.number}"
 
 
 class Weights(Request):
@@ -308,6 +355,31 @@ class ScoreFusions(AboutDelivered):
         return f"fusions {self.number}"
 
 
+class Calibrate(AboutDelivered):
+    """A request for what calibrates the `fusion` of some shared `members`, and sets each crop's limit."""
+
+    message_type = "query.calibrate"
+
+    members: tuple[str, ...] = Field(min_length=1)
+    fusion: Fusion
+
+    @property
+    def label(self) -> str:
+        return "calibration"
+
+
+class Compare(AboutDelivered):
+    """A request for the validation counts of the delivered model, under the chosen fusion, against training alone."""
+
+    message_type = "query.compare"
+
+    tuning: Tuning
+
+    @property
+    def label(self) -> str:
+        return "comparison"
+
+
 class Finish(Request):
     """The fusion to export, and the run's story for the lab's report. Answered with Done: test figures stay.
 
@@ -319,6 +391,8 @@ class Finish(Request):
     tuning: Tuning
     rounds: tuple[RoundSummary, ...]
     traffic: Traffic
+    calibration: NetworkCalibration | None = None
+    gain: PooledGain | None = None
     work: dict[str, int] = {}
     score: SummedScore | None = None
 

@@ -197,7 +197,10 @@ def _settings(last: Run | None, options: StartOptions) -> tuple[QuorumPolicy, Pl
     if plan.strategy != before.strategy and options.strategy_options is None:
         plan = plan.model_copy(update={"strategy_options": {}})
     strategies.usable(None, plan, masked=True)
-    recipe = last.manifest.briefing.recipe if last and not options.recipe else load_recipe(options.recipe or "default")
+    usual = "tuned" if plan.strategy else "default"  # Flower's strategies are made for training by gradients.
+    recipe = last.manifest.briefing.recipe if last and not options.recipe else load_recipe(options.recipe or usual)
+    if options.rounds is None and (last is None or recipe != last.manifest.briefing.recipe):
+        plan = plan.model_copy(update={"rounds": recipe.rounds})
     if recipe.frozen:
         raise FedleafError(
             "Frozen backbones would leave the labs nothing to share. Give a recipe without frozen = true."

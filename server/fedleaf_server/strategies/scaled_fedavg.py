@@ -9,17 +9,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedleaf_common.updates import squared_norm
+from fedleaf_common.updates import UpdateKey, squared_norm
 from fedleaf_server.aggregation.decoding import RoundUpdates, Summed
 from fedleaf_server.checkpoint import Backbones
 from fedleaf_server.strategies.rule import Step
 
+_FULL_PACE = (2.5, 0.7)
+_CAREFUL_PACE = (1.8, 0.5)
+_MOST_LABS = 0.75
+
 
 @dataclass(frozen=True)
 class ScaledFedAvg:
-    """The `Rule` that adds the labs' weighted mean change, times `server_step`."""
+    """The `Rule` that adds the labs' weighted mean change: times `server_step`, or to a solved member with momentum."""
 
     max_server_step: float
+    rounds: int
     description: None = None
     needs_each_update: bool = False
 
@@ -29,13 +34,32 @@ class ScaledFedAvg:
     def step(self, updates: RoundUpdates, current: Backbones) -> Step:
         offsets = {}
         steps = {}
+        remembered = dict(current.strategy_state)
         for name, parts in updates.by_backbone().items():
-            steps[name] = server_step(list(parts.values()), at_most=self.max_server_step)
             offsets[name] = current.offsets[name].copy()
             spans = updates.history.pins[name].parts
-            for key in parts:
-                offsets[name][spans[key.part]] += np.float32(steps[name]) * updates.mean(key)
-        return Step(offsets, steps)
+            if "solution" in spans:
+                key = UpdateKey("solution", name)
+                steps[name], momentum = self._pace(updates, key)
+                remembered[name] = steps[name] * updates.mean(key) + momentum * remembered.get(name, np.float32(0))
+                offsets[name][spans[key.part]] += remembered[name]
+            else:
+                steps[name] = server_step(list(parts.values()), at_most=self.max_server_step)
+                for key in parts:
+                    offsets[name][spans[key.part]] += np.float32(steps[name]) * updates.mean(key)
+        return Step(offsets, steps, remembered)
+
+    def _pace(self, updates: RoundUpdates, key: UpdateKey) -> tuple[float, float]:
+        """The step and the momentum for a solved member.
+
+        They overshoot where all labs agree, and a plain mean in the last round takes that back. A round without
+        many of the labs is a noisy one, and gets less of both.
+        """
+        if updates.request.number == self.rounds:
+            return 1.0, 0.0
+        present = updates.weight(updates.total.summed[key.change]) / updates.weight(updates.history.holders(key))
+        step, momentum = _FULL_PACE if present >= _MOST_LABS else _CAREFUL_PACE
+        return min(step, self.max_server_step), momentum
 
 
 def server_step(parts: Sequence[Summed], *, at_most: float) -> float:
