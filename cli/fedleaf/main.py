@@ -1,5 +1,7 @@
 """The `fedleaf` command. Each command imports what it needs, so that diagnosis never loads PyTorch."""
 
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -78,6 +80,9 @@ def save_weights(folder: Annotated[Path, Argument(metavar="DIR")], recipe: Recip
 
 def main() -> None:
     """Run the command. A problem that the user can fix ends in one message, and anything else in a traceback."""
+    # The libraries make a million lasting objects. Going over them again and again, and at the exit, takes seconds.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     warnings.filterwarnings("ignore", module=r"PIL\.")  # Of broken tags beside sound pixels.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")

@@ -87,14 +87,17 @@ def _cloud(points: Floats) -> LowRankGaussian:
     points = points[remoteness <= _STRAY * np.median(remoteness)]
     mean = points.mean(0)
     spread = _spread(points)
-    weights, lengths, axes = np.linalg.svd((points - mean) / spread, full_matrices=False)
+    scaled = (points - mean) / spread
+    squares, weights = np.linalg.eigh(scaled @ scaled.T)  # Photos are fewer than features, so this beats an SVD.
+    lengths = np.sqrt(squares[::-1].clip(min=0))
+    weights = weights[:, ::-1]
     leading = np.arange(len(lengths)) < min(_MAX_AXES, len(points) // _PHOTOS_PER_AXIS, points.shape[1] // 2)
     kept = leading & ((weights**2).max(0) <= _MAX_LEVERAGE)
     variances = lengths**2 / len(points) + 1e-9
     rest = variances[~kept].sum() / (points.shape[1] - kept.sum())
     # An axis of zeros changes nothing, and spares the graph an empty matrix.
     shrink = np.append(1 - np.sqrt(rest / variances[kept]), 0)
-    axes = np.pad(axes[kept], ((0, 1), (0, 0)))
+    axes = np.pad((weights[:, kept] / (lengths[kept] + 1e-9)).T @ scaled, ((0, 1), (0, 0)))
     return LowRankGaussian(*(part.astype(np.float32) for part in (mean, spread * np.sqrt(rest), axes, shrink)))
 
 

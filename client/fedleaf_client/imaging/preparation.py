@@ -24,6 +24,8 @@ _RANGES = {"attempts": (2, 10), "fuzzifier": (2, 20), "epsilon": (1, 10), "itera
 
 def prepare(picture: Image.Image, preparation: Preparation) -> Pixels:
     """A network's input: the picture after its last stage."""
+    if not preparation.stages:
+        return to_input(picture, preparation.size).copy()  # Pillow's arrays cannot be written to.
     _, image = list(after_each_stage(picture, preparation))[-1]
     return filters.to_pixels(image)
 

@@ -20,7 +20,7 @@ from fedleaf_common.storage import files
 from fedleaf_common.updates import UpdateKey
 
 MAX_CANDIDATES = 500
-"""The fusion candidates that a lab scores in a run. The server's search asks for under 400."""
+"""The fusion candidates that a lab scores in a run. The server's search asks for about 200."""
 
 Accept = Callable[[Mapping[str, str]], dict[str, str]]
 """Picks, from the peers' keys that the server gives, those that the lab trusts."""

@@ -20,7 +20,7 @@ Rule = Literal[ChoosableRule, "nonlinear_literal"]
 Array = TypeVar("Array")
 
 _MIN_DEVIATION = 1e-3
-_TIE_BREAK = 1e-4
+TIE_BREAK = 1e-4
 
 
 class Fusion(Record):
@@ -146,7 +146,7 @@ def fuse(fusion: Fusion, probabilities: Array, xp: Any = np) -> Array:
         worst = xp.maximum(scores(fusion, members * 0, xp), xp.amax(support, -1)[..., None])
         support = worst - support + 1e-12
     shares = support / support.sum(-1)[..., None]
-    fused: Array = (1 - _TIE_BREAK) * shares + _TIE_BREAK * members.mean(0)
+    fused: Array = (1 - TIE_BREAK) * shares + TIE_BREAK * members.mean(0)
     return fused
 
 

@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 
 from fedleaf_common.arrays import Floats, Integers
-from fedleaf_common.fusion.rules import _TIE_BREAK, RULES, ChoosableRule, Fusion, soft_vote
+from fedleaf_common.fusion.rules import RULES, TIE_BREAK, ChoosableRule, Fusion, soft_vote
 from fedleaf_common.metrics import classification
 from fedleaf_common.metrics.significance import clearly_better
 from fedleaf_common.seeds import derive_seed
@@ -95,7 +95,7 @@ def _fused(fusion: Fusion, weights: Floats, probabilities: Floats) -> Floats:
         worst = np.maximum(total(np.zeros((len(probabilities), 1, 1))), support.max(-1, keepdims=True))
         support = worst - support + 1e-12
     shares = support / support.sum(-1, keepdims=True)
-    return np.asarray((1 - _TIE_BREAK) * shares + _TIE_BREAK * probabilities.mean(0))
+    return np.asarray((1 - TIE_BREAK) * shares + TIE_BREAK * probabilities.mean(0))
 
 
 def member_sums(probabilities: Floats, labels: Integers) -> Integers:

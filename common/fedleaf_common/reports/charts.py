@@ -19,6 +19,8 @@ from fedleaf_common.results import Comparison, Evaluation, LabResult, Results
 _COLOURS = {"federated": "#1f7a4d", "alone": "#b5651d"}
 _LINES = {"federated": "-", "alone": "--"}
 _MAX_NAMED_CURVES = 10
+_LAB_MARGINS = {"left": 0.14, "right": 0.97, "bottom": 0.16, "top": 0.9}
+"""For the charts that every lab gets. Fitting margins to the text would take as long as all the rest."""
 _STYLE: Any = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -129,7 +131,7 @@ def learning_curve(lab: LabResult, rounds: int, figure: str) -> str | None:
         axes.set_title("Training loss" if figure == "loss" else "Validation accuracy (soft vote)")
         axes.legend()
 
-    return _chart(draw, 4.4, 2.8) if any(curves.values()) else None
+    return _chart(draw, 4.4, 2.8, _LAB_MARGINS) if any(curves.values()) else None
 
 
 def summed_scores(scores: Mapping[int, float], rounds: int) -> str | None:
@@ -159,18 +161,18 @@ def roc_curves(evaluation: Evaluation, title: str) -> str | None:
         labels = [f"{visible(name)} ({roc.auc:.3f})" for name, roc in curves]
         axes.legend([lines[name] for name, _ in curves], labels, loc="lower right", fontsize=7).set_in_layout(False)
 
-    return _chart(draw, 4.4, 3.4) if curves else None
+    return _chart(draw, 4.4, 3.4, _LAB_MARGINS) if curves else None
 
 
-def _chart(draw: Callable[[Axes], None], width: float, height: float) -> str:
-    return f"data:image/svg+xml;base64,{base64.b64encode(_svg(draw, width, height)).decode()}"
+def _chart(draw: Callable[[Axes], None], width: float, height: float, margins: dict[str, float] | None = None) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(_svg(draw, width, height, margins)).decode()}"
 
 
-def _svg(draw: Callable[[Axes], None], width: float, height: float) -> bytes:
+def _svg(draw: Callable[[Axes], None], width: float, height: float, margins: dict[str, float] | None = None) -> bytes:
     svg = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its own fonts.
-        figure = Figure((width, height), layout="constrained")
-        draw(figure.subplots())
+        figure = Figure((width, height), layout=None if margins else "constrained")
+        draw(figure.subplots(gridspec_kw=margins))
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return svg.getvalue()
