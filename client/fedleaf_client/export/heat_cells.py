@@ -59,5 +59,5 @@ def _cell_means(places: Tensor, height: int, width: int) -> Tensor:
 
     if height == width == HEAT_SIDE:
         return places
-    by_row = places.new_tensor(shares(height)) @ places.unflatten(1, (height, width)).flatten(2)
-    return (places.new_tensor(shares(width)) @ by_row.unflatten(2, (width, -1))).flatten(1, 2)
+    by_row = places.new_tensor(shares(height)) @ torch.unflatten(places, 1, (height, width)).flatten(2)
+    return (places.new_tensor(shares(width)) @ torch.unflatten(by_row, 2, (width, -1))).flatten(1, 2)

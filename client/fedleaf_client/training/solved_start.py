@@ -32,7 +32,7 @@ def solve_projection(
         problem.add(embedding / length, _LOGIT * head[labels] - projected)
         loss -= float((projected @ head.T).log_softmax(1)[range(len(block)), labels].sum())
     weight, bias = model.projection.parameters()
-    to_weight, to_bias = problem.change(_RIDGE_PER_PHOTO * len(views)).split([weight.numel(), bias.numel()])
-    weight += to_weight.view(weight.shape) / length
-    bias += to_bias
+    change = problem.change(_RIDGE_PER_PHOTO * len(views))
+    weight.add_(change[: weight.numel()].view(weight.shape) / length)
+    bias.add_(change[weight.numel() :])
     return loss / len(views)
