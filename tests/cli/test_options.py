@@ -40,10 +40,6 @@ def test_an_unknown_device_is_refused_first(fedleaf, words):
     assert "device: Input should be 'auto', 'cpu' or 'cuda'" in fedleaf(*words.split(), "--device", "gpu")[0]
 
 
-def test_a_seed_that_the_benchmarks_peer_cannot_take_is_refused_first(fedleaf):
-    assert "smaller --seed" in fedleaf("bench", "photos", "--seed", 2**64)[0]
-
-
 def test_sh_reads_a_printed_command_back_word_for_word():
     words = ["my leaves/a.jpg", "l'été", "R&D (1);x", "$HOME", "`id`", 'a"b', "a\\", "5%PATH%", "~", "*", "", "a!b"]
     line = shared.typed(*words, anywhere=True)

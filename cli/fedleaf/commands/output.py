@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fedleaf_client.imaging.mask_files import Segmented
     from fedleaf_client.inspection.findings import Inspection
     from fedleaf_common.reports.evaluation import Assessment
-    from fedleaf_simulations.bench.records import Bench
+    from fedleaf_simulations.bench.records import Bench, Race
 
 
 def say(text: str) -> None:
@@ -88,31 +88,28 @@ def show_comparison(comparison: Comparison, out: Path) -> None:
 
 
 def show_bench(bench: "Bench") -> None:
-    """Print the table of `bench`."""
-    reached = f"{bench.seconds_to_target:.1f}" if bench.seconds_to_target else "never"
+    """Print the tables of `bench`: every side by itself, and then our recipes against each peer."""
+    say(f"{bench.labs} labs, {bench.training_photos} training photos, {bench.hardware}. Seconds are processor time.")
+    sides = bench.ours | {f"peer: {name}": peer for name, peer in bench.peers.items()}
     rows = [
-        [
-            "Seconds a round",
-            f"{bench.round_seconds:.2f}",
-            f"{bench.peer_round_seconds:.2f}",
-            f"{bench.round_speedup:.1f}",
-        ],
-        [
-            f"Seconds to the peer's best, {percent(bench.target_accuracy)}",
-            *(reached, f"{bench.peer_seconds_to_target:.1f}", f"{bench.time_to_accuracy_speedup:.1f}"),
-        ],
-        ["Last accuracy", percent(bench.ours.accuracy[-1]), percent(bench.peer.accuracy[-1]), ""],
+        [name, f"{side.round_seconds:.2f}", f"{side.seconds[-1]:.1f}", percent(side.accuracy[-1])]
+        for name, side in sides.items()
     ]
-    table([f"{bench.labs} labs, {bench.training_photos} training photos", "fedleaf", "Peer", "Times faster"], rows)
-    say(f"The peer ran on {bench.peer_runtime}, and did best at a learning rate of {bench.peer_rate:g}.")
-    say(
-        f"fedleaf ran on {bench.ours.hardware}. Of a round, {percent(bench.bare_share)} is bare forward and backward "
-        f"passes, and {percent(bench.coordination_share)} coordination, copying and averaging."
-    )
-    masked = f" A masked round takes {bench.ours.masked_seconds:.2f} seconds." if bench.ours.masked_seconds else ""
-    sent = decimal(bench.ours.upload_bytes)
-    received = decimal(bench.ours.download_bytes)
-    say(f"In a round, a lab sends {sent} and receives {received}.{masked}")
+    table(["Side", "Seconds a round", "Seconds in all", "Last accuracy"], rows)
+    for name, peer in bench.peers.items():
+        races = [race for race in bench.races if race.peer == name]
+        rates = ", ".join(f"{tuned.rate:g}" for tuned in peer.rates.values())
+        best = f"{percent(races[0].target_accuracy)} after {races[0].peer_seconds_to_target:.1f} seconds"
+        say(f"\nPeer: {name}, with learning rate {rates}. Its best is {best}.")
+        table(["Recipe", "Seconds to that", "Times sooner", "Our errors over its"], list(map(_race_row, races)))
+    say(f"\nThe hardest peer for {bench.recipe}: {bench.hardest_peer}.")
+
+
+def _race_row(race: "Race") -> list[str]:
+    errors = "n/a" if race.error_ratio is None else f"{race.error_ratio:.2f}"
+    if race.seconds_to_target is None:
+        return [race.recipe, "never", "n/a", errors]
+    return [race.recipe, f"{race.seconds_to_target:.1f}", f"{race.time_to_accuracy_speedup:.1f}", errors]
 
 
 def show_areas(segmented: Sequence["Segmented"]) -> None:

@@ -44,7 +44,6 @@ app = group("")
 
 Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")]
 _METHODS = "One of fedleaf, alone, pooled, fedavg-local-heads, fedprox-local-heads, whole and median."
-_MAX_BENCH_SEED = 2**63
 
 
 @app.command()
@@ -192,6 +191,13 @@ def bench(
     photos: LabFolders,
     as_json: Json = False,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Write accuracy against time, as a new SVG file.")] = None,
+    recipe: Annotated[
+        list[str] | None,
+        Option(metavar="NAME|FILE", help="A recipe to measure. Repeat it for more.  [default: default, fast, tuned]"),
+    ] = None,
+    threads: Annotated[
+        int, Option(min=1, max=256, help="Threads for each job. More end sooner, and add processor time.")
+    ] = 1,
     rounds: Rounds = None,
     seed: Seed = None,
     weights: Weights = None,
@@ -204,7 +210,7 @@ def bench(
     train_per_class: TrainPerClass = None,
     test_per_class: TestPerClass = None,
 ) -> None:
-    """Time fedleaf against Flower's own simulation with ordinary PyTorch training."""
+    """Compare accuracy and processor time with a linear head and with tails trained on stock Flower."""
     settings = load_settings(
         config,
         rounds=rounds,
@@ -220,21 +226,18 @@ def bench(
     )
     if plot and (plot.exists() or plot.suffix.casefold() != ".svg"):
         raise FedleafError(f"Give --plot a name that is free and ends in .svg, which {plot} is not.")
-    if settings.seed > _MAX_BENCH_SEED:
-        raise FedleafError(f"The benchmark's peer takes a seed of at most {_MAX_BENCH_SEED}. Give a smaller --seed.")
     from fedleaf_common.reports.charts import accuracy_over_time
     from fedleaf_simulations.bench.contest import bench
 
-    result = bench(photos, settings, Progress())
+    result = bench(photos, settings, Progress(), recipes=recipe or (), threads=threads)
     if as_json:
         print(result.model_dump_json(indent=1))
     else:
         output.show_bench(result)
     if plot:
-        sides = {"fedleaf": result.ours, "Flower's FedAvg with ordinary PyTorch": result.peer}
-        files.write_atomically(
-            plot, accuracy_over_time({name: (side.seconds, side.accuracy) for name, side in sides.items()})
-        )
+        ours = {name: (curve.seconds, curve.accuracy) for name, curve in result.ours.items()}
+        peers = {name: (curve.seconds, curve.accuracy) for name, curve in result.peers.items()}
+        files.write_atomically(plot, accuracy_over_time(ours, peers))
 
 
 def _given(**options: object) -> dict[str, Any]:

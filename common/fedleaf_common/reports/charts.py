@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from fedleaf_common import schedule
 from fedleaf_common.display import visible
@@ -18,6 +19,8 @@ from fedleaf_common.results import Comparison, Evaluation, LabResult, Results
 
 _COLOURS = {"federated": "#1f7a4d", "alone": "#b5651d"}
 _LINES = {"federated": "-", "alone": "--"}
+_OUR_COLOURS = ("#1f7a4d", "#2b7bba", "#6a51a3", "#444444")
+_PEER_COLOURS = ("#b5651d", "#c0334d")
 _MAX_NAMED_CURVES = 10
 _LAB_MARGINS = {"left": 0.14, "right": 0.97, "bottom": 0.16, "top": 0.9}
 """For the charts that every lab gets. Fitting margins to the text would take as long as all the rest."""
@@ -32,6 +35,9 @@ _STYLE: Any = {
     "grid.color": "#e8e8e4",
     "legend.frameon": False,
 }
+
+TimedAccuracy = tuple[list[float], list[float]]
+"""The seconds, and the accuracy, after each round."""
 
 
 def differences(results: Results) -> str | None:
@@ -81,17 +87,26 @@ def holdings(results: Results) -> str | None:
     return _chart(draw, max(5, 3 + 0.27 * len(classes)), 2.6 + 0.23 * len(held)) if len(held) > 1 else None
 
 
-def accuracy_over_time(curves: Mapping[str, tuple[list[float], list[float]]]) -> bytes:
-    """Accuracy against time, ours first, as an SVG file."""
+def accuracy_over_time(ours: Mapping[str, TimedAccuracy], peers: Mapping[str, TimedAccuracy]) -> bytes:
+    """Accuracy against processor time, as an SVG file. A thin line marks each peer's best."""
 
     def draw(axes: Axes) -> None:
-        for (name, curve), colour in zip(curves.items(), _COLOURS.values(), strict=True):
-            axes.plot(*curve, marker=".", color=colour, label=name)
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.set(xlim=0, xlabel="Seconds from the start, with a dot for each round", ylabel="Mean test accuracy")
-        axes.legend(loc="lower right")
+        for (name, curve), colour in zip(ours.items(), itertools.cycle(_OUR_COLOURS)):
+            axes.plot(*curve, marker=".", color=colour, label=f"fedleaf: {visible(name)}")
+        for (name, curve), colour in zip(peers.items(), itertools.cycle(_PEER_COLOURS)):
+            axes.plot(*curve, marker="x", markersize=4, linestyle="--", color=colour, label=f"Stock Flower: {name}")
+            axes.axhline(max(curve[1]), color=colour, linewidth=0.6, linestyle=":")
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.set(
+            xlabel="Processor seconds from the start (log scale), a mark for each round", ylabel="Mean test accuracy"
+        )
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
-    return _svg(draw, 7, 3)
+    return _svg(draw, 8, 3.4)
 
 
 def contest(comparison: Comparison) -> str:

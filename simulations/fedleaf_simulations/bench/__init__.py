@@ -1,1 +1,1 @@
-"""`fedleaf bench`: our simulation against Flower's own with ordinary PyTorch, each in a fresh process."""
+"""`fedleaf bench`: our recipes against what a competent user would run on stock Flower, in processor time."""

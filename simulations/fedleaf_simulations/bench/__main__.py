@@ -1,11 +1,10 @@
-"""One side, which imports only what it needs itself: SIDE TASK FOLDER STARTED [RATE]."""
+"""One job of a bench, which imports only what it needs itself: MODULE FUNCTION FOLDER [ARGUMENT...]."""
 
+import gc
 import importlib
 import sys
 from pathlib import Path
 
-from fedleaf_common.storage import files
-from fedleaf_simulations.bench.records import Task
-
-side, task, folder, *numbers = sys.argv[1:]
-importlib.import_module(f"{__package__}.{side}").run(files.load(Task, Path(task)), Path(folder), *map(float, numbers))
+gc.set_threshold(50_000)  # As the command does. The peers gain from it too.
+module, function, folder, *arguments = sys.argv[1:]
+getattr(importlib.import_module(f"{__package__}.{module}"), function)(Path(folder), *arguments)

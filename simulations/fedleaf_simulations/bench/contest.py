@@ -1,126 +1,154 @@
-"""Running the two sides one after the other, and comparing them."""
+"""Setting our recipes and the peers the same task, and comparing them."""
 
-import os
-import shutil
-import subprocess
-import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 
-import numpy as np
-
 from fedleaf_client.data import split
-from fedleaf_client.data.dataset import Dataset
-from fedleaf_client.models.pretrained import weights_file
-from fedleaf_client.training.batches import round_size
-from fedleaf_common.config.recipe import Training
+from fedleaf_client.data.dataset import Dataset, Photo
+from fedleaf_client.imaging.views import PLAIN
+from fedleaf_client.models.pretrained import checked_recipe, weights_file
+from fedleaf_client.training.batches import round_batches
+from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
+from fedleaf_common.seeds import derive_seed
 from fedleaf_common.storage import files
 from fedleaf_simulations import sites
-from fedleaf_simulations.bench import ours, peer
-from fedleaf_simulations.bench.records import Bench, Curve, LabPhotos, Ours, Task
-from fedleaf_simulations.runtime import ray_cluster
+from fedleaf_simulations.bench import ours, peers
+from fedleaf_simulations.bench.jobs import Jobs
+from fedleaf_simulations.bench.records import Bench, Curve, Race
+from fedleaf_simulations.bench.task import SIDES, LabRows, Row, Task
 
-RATES = (1e-4, 3e-4, 1e-3)
+RECIPES = ("default", "fast", "tuned")
+PEER_RECIPE = "tuned"
 _FIXED = ("recipe", "common", "masking", "local_heads", "epsilon", "method", "share", "dropouts", "ray", "ray_address")
 
 
-def bench(photos: Sequence[Path], settings: Settings, progress: Progress) -> Bench:
-    """Measure both sides. The peer runs in full at each rate, and keeps the best on validation photos."""
-    task = _task(photos, settings, progress)
-    if not ray_cluster.has_ray():
-        progress.note('Ray is not installed, so the peer runs in one process. `pip install ".[ray]"` gives it Ray.')
-    with TemporaryDirectory() as scratch:
-        task_file = Path(scratch, "task.json")
-        files.save(task_file, task)
-        progress.note(f"fedleaf: {settings.rounds} rounds")
-        own = files.load(Ours, _side("ours", task_file, Path(scratch, "ours")) / ours.RESULT_FILE)
-        shutil.rmtree(Path(scratch, "ours"))
-        validation = {}
-        for rate in RATES:
-            progress.note(f"The peer: {settings.rounds} rounds at a learning rate of {rate:g}")
-            folder = _side("peer", task_file, Path(scratch, str(rate)), rate)
-            if len(list(folder.glob("*-*.safetensors"))) < settings.rounds * len(task.labs):
-                raise FedleafError("A lab of the peer failed, as shown above. It reads only what Pillow reads.")
-            validation[rate] = max(peer.accuracies(task, folder, "validation"))
-        rate = max(validation, key=validation.__getitem__)
-        folder = Path(scratch, str(rate))
-        seconds = files.load(Curve, folder / peer.CURVE_FILE).seconds
-        theirs = Curve(seconds=seconds, accuracy=peer.accuracies(task, folder, "test"))
-    return compared(own, theirs, task, rate, validation)
-
-
-def compared(own: Ours, theirs: Curve, task: Task, rate: float, validation: dict[float, float]) -> Bench:
-    """The speedups and shares that follow from the two sides' measurements."""
-    target = max(theirs.accuracy)
-    our_round = median(np.diff(own.seconds))
-    their_round = median(np.diff(theirs.seconds))
-    our_time = _seconds_to(target, own)
-    their_time = _seconds_to(target, theirs)
-    assert their_time
+def bench(
+    photos: Sequence[Path], settings: Settings, progress: Progress, *, recipes: Sequence[str] = (), threads: int = 1
+) -> Bench:
+    """Measure our `recipes`, by default RECIPES, and the peers. The first recipe gives the two headline speedups."""
+    named = {name: _checked(name) for name in recipes or RECIPES}
+    _require_comparable(settings, named.values())
+    task = task_for(photos, settings, list(named.values()), progress)
+    with TemporaryDirectory() as scratch, ThreadPoolExecutor(len(named)) as pool:
+        jobs = Jobs(Path(scratch), threads, progress)
+        task.save(jobs.folder)
+        try:
+            running = {name: pool.submit(_our_curve, jobs, name, number) for number, name in enumerate(named)}
+            caching = peers.cache_features(jobs)
+            theirs = peers.measure(task, jobs, caching)
+            own = {name: curve.result() for name, curve in running.items()}
+        finally:
+            jobs.stop()
+    races = races_between(own, theirs)
+    headline = hardest(races)
     return Bench(
-        round_speedup=their_round / our_round,
-        time_to_accuracy_speedup=their_time / our_time if our_time else 0,
-        round_seconds=our_round,
-        peer_round_seconds=their_round,
-        target_accuracy=target,
-        seconds_to_target=our_time,
-        peer_seconds_to_target=their_time,
-        coordination_share=own.coordination_seconds / our_round,
-        bare_share=own.bare_seconds / our_round,
-        peer_runtime="Ray" if ray_cluster.has_ray() else "one process",
-        peer_rate=rate,
-        peer_validation=validation,
+        round_speedup=headline.round_speedup,
+        time_to_accuracy_speedup=headline.time_to_accuracy_speedup,
+        recipe=headline.recipe,
+        hardest_peer=headline.peer,
         labs=len(task.labs),
-        training_photos=sum(len(lab.train) for lab in task.labs),
+        training_photos=sum(len(lab.plain["train"]) for lab in task.labs),
+        hardware=caching.hardware,
+        threads=threads,
+        races=races,
         ours=own,
-        peer=theirs,
+        peers=theirs,
     )
 
 
-def _seconds_to(target: float, curve: Curve) -> float | None:
-    rounds = zip(curve.seconds, curve.accuracy, strict=True)
-    return next((seconds for seconds, accuracy in rounds if accuracy >= target), None)
+def races_between(own: Mapping[str, Curve], theirs: Mapping[str, Curve]) -> list[Race]:
+    """Each of our recipes against each peer."""
+    return [Race.between(recipe, own[recipe], peer, theirs[peer]) for recipe in own for peer in theirs]
 
 
-def _task(photos: Sequence[Path], settings: Settings, progress: Progress) -> Task:
-    if fixed := [key for key in _FIXED if getattr(settings, key) != getattr(Settings(), key)]:
-        raise FedleafError(f"bench sets {fixed[0]} by itself, to keep the two sides alike. Take it out of --config.")
-    if settings.rounds < 2:
-        raise FedleafError("bench times a round from the end of the one before. Give --rounds 2 or more.")
+def hardest(races: Sequence[Race]) -> Race:
+    """The first recipe's race in which it gains least time. Of peers that it never catches, the most accurate."""
+    of_first = (race for race in races if race.recipe == races[0].recipe)
+    return min(of_first, key=lambda race: (race.time_to_accuracy_speedup, -race.target_accuracy))
+
+
+def task_for(photos: Sequence[Path], settings: Settings, recipes: list[Recipe], progress: Progress) -> Task:
+    """The task on these photos. It also downloads the backbones, so that no job's clock runs meanwhile."""
     labs, _ = split.separate(sites.read_labs(photos, settings, progress), set())
     if len(labs) < 2:
         raise FedleafError("bench needs two labs. Give another folder, or add --labs-per-site 3.")
     if not all(any(lab.on(side) for lab in labs) for side in ("validation", "test")):
         raise FedleafError("bench needs validation and test photos, and these labs are too small. Give more photos.")
-    recipe = ours.recipe()
-    (member,) = recipe.members
+    peer_recipe = checked_recipe(PEER_RECIPE)
+    for backbone in {backbone for recipe in (peer_recipe, *recipes) for backbone in recipe.backbones}:
+        weights_file(backbone, settings.weights)
+    table = _RowTable(labs)
+    lab_rows = [table.lab_rows(lab, peer_recipe, settings) for lab in labs]
     return Task(
         photos=list(photos),
-        settings=settings.model_copy(update={"alone": False}),
-        labs=[_listed(lab, recipe.training, settings.rounds) for lab in labs],
-        backbone=member.backbone,
-        weights=weights_file(member.backbone, settings.weights).absolute(),
-        size=member.size,
+        settings=settings.model_copy(update={"alone": False, "export": False, "device": "cpu"}),
+        recipes=recipes,
+        peer_recipe=peer_recipe,
+        rows=table.rows,
+        labs=lab_rows,
     )
 
 
-def _listed(lab: Dataset, training: Training, rounds: int) -> LabPhotos:
-    sides = {side: [(p.path.absolute(), p.label) for p in lab.on(side)] for side in ("train", "validation", "test")}
-    steps, shown = round_size(len(sides["train"]), training, rounds)
-    return LabPhotos(classes=len(lab.classes), steps=steps, shown=shown, **sides)
+class _RowTable:
+    """The views that the peers need, numbered as they come up. Labs that share a photo share its rows."""
+
+    def __init__(self, labs: Sequence[Dataset]) -> None:
+        keys = sorted({leaf_class.key for lab in labs for leaf_class in lab.classes})
+        self.rows: list[Row] = []
+        self._labels = {key: label for label, key in enumerate(keys)}
+        self._trained = {self._label(lab, photo) for lab in labs for photo in lab.on("train")}
+        self._numbers: dict[tuple[str, int, int], int] = {}
+
+    def lab_rows(self, lab: Dataset, recipe: Recipe, settings: Settings) -> LabRows:
+        """A lab's rows, with the very batches that `recipe` trains on in a simulation."""
+        training = lab.on("train")
+        seed = derive_seed(settings.seed, lab.name)
+        rounds = (round_batches(training, recipe, n, settings.rounds, seed) for n in range(1, settings.rounds + 1))
+        return LabRows(
+            own=sorted({self._label(lab, photo) for photo in training}),
+            classes=sorted({self._labels[leaf_class.key] for leaf_class in lab.classes} & self._trained),
+            plain={side: self._numbered(lab, ((photo, PLAIN) for photo in lab.on(side))) for side in SIDES},
+            rounds=[[self._numbered(lab, batch) for batch in batches] for batches in rounds],
+        )
+
+    def _numbered(self, lab: Dataset, views: Iterable[tuple[Photo, int]]) -> list[int]:
+        numbers = []
+        for photo, view in views:
+            label = self._label(lab, photo)
+            number = self._numbers.setdefault((photo.digest, view, label), len(self.rows))
+            if number == len(self.rows):
+                self.rows.append(Row(path=photo.path.absolute(), sha256=photo.digest, view=view, label=label))
+            numbers.append(number)
+        return numbers
+
+    def _label(self, lab: Dataset, photo: Photo) -> int:
+        return self._labels[lab.classes[photo.label].key]
 
 
-def _side(module: str, task: Path, folder: Path, *arguments: object) -> Path:
-    """Run one side in a fresh process with empty caches, whose clock starts before Python does."""
-    folder.mkdir()
-    command = [sys.executable, "-m", __package__, module, task, folder, time.time(), *arguments]
-    environment = os.environ | {"FEDLEAF_CACHE": str(folder / "survey")}
-    if subprocess.run(list(map(str, command)), stdout=subprocess.DEVNULL, env=environment, check=False).returncode:
-        raise FedleafError("One side of the bench failed, as shown above. Fix that cause, and run it again.")
-    return folder
+def _require_comparable(settings: Settings, recipes: Iterable[Recipe]) -> None:
+    if fixed := [key for key in _FIXED if getattr(settings, key) != getattr(Settings(), key)]:
+        raise FedleafError(f"bench sets {fixed[0]} by itself, to keep all sides alike. Take it out of --config.")
+    if settings.device == "cuda":
+        raise FedleafError("bench compares processor time, which leaves out a GPU's work. Leave out the device.")
+    if any(settings.with_rounds_of(recipe).rounds < 2 for recipe in recipes):
+        raise FedleafError("bench times a round from the end of the one before. Give --rounds 2 or more.")
+
+
+def _checked(name: str) -> Recipe:
+    recipe = checked_recipe(name)
+    if recipe.head.kind != "anchors":
+        raise FedleafError(
+            f"bench scores the shared weights after each round, and {name} fits its heads only after the last. "
+            "Give a recipe with name anchors, or use `fedleaf compare`."
+        )
+    return recipe
+
+
+def _our_curve(jobs: Jobs, name: str, number: int) -> Curve:
+    jobs.run(f"fedleaf: {name}", "ours", "run", number)
+    return files.load(Curve, ours.curve_file(jobs.folder, number))

@@ -1,73 +1,89 @@
-"""What the two sides are told, and what they report."""
+"""What a bench measures, and the comparisons that follow."""
 
-from pathlib import Path
+from statistics import median
+from typing import Self
 
-from fedleaf_common.config.settings import Settings
+import numpy as np
+
 from fedleaf_common.storage.files import Record, Stored
-
-Labelled = list[tuple[Path, int]]
-
-
-class LabPhotos(Record):
-    """One lab's photos for the peer. A round shows `shown` training photos in `steps` batches."""
-
-    classes: int
-    steps: int
-    shown: int
-    train: Labelled
-    validation: Labelled
-    test: Labelled
-
-
-class Task(Stored):
-    """What both sides are to do. Ours reads `photos` by itself, and the peer is handed the `labs` that result."""
-
-    photos: list[Path]
-    settings: Settings
-    labs: list[LabPhotos]
-    backbone: str
-    weights: Path
-    size: int
 
 
 class Curve(Stored):
-    """After each round: the seconds since the process was started, and the mean test accuracy over labs."""
+    """After each round: the processor seconds since the start, and the mean test accuracy over labs."""
 
     seconds: list[float]
-    accuracy: list[float] = []
+    accuracy: list[float]
+
+    @property
+    def round_seconds(self) -> float:
+        """The processor time of the median round."""
+        return float(median(np.diff(self.seconds)))
+
+    def seconds_to(self, target: float) -> float | None:
+        """The processor time at which the accuracy first reaches `target`, if it ever does."""
+        rounds = zip(self.seconds, self.accuracy, strict=True)
+        return next((seconds for seconds, accuracy in rounds if accuracy >= target), None)
 
 
-class Ours(Curve):
-    """Our side's curve, with a typical round's seconds: in bare passes, in coordination, and if masked.
+class TunedRate(Record):
+    """The learning rate that did best, and the `validation` accuracy at each one tried."""
 
-    Coordination is the time outside the labs' training and validation calls: messages, quantisation, aggregation and
-    checkpoints. Loading a lab's weights into the shared backbone, and reading its change back, count as training.
+    rate: float
+    validation: dict[float, float]
+
+
+class Peer(Curve):
+    """A peer's curve, and the rate of each model in it."""
+
+    rates: dict[str, TunedRate]
+
+
+class Race(Record):
+    """One of our recipes against one peer. `target_accuracy` is the peer's best in any round.
+
+    Each speedup is the peer's time over ours, and 0 for a target that we never reach. `error_ratio` is our errors after
+    the last round over the peer's at its best, and None if it then made none.
     """
 
-    hardware: str
-    bare_seconds: float
-    coordination_seconds: float
-    masked_seconds: float | None
-    upload_bytes: int
-    download_bytes: int
-
-
-class Bench(Stored):
-    """The comparison. Each speedup is the peer's time over ours, and 0 for an accuracy that we never reach."""
-
-    round_speedup: float
-    time_to_accuracy_speedup: float
-    round_seconds: float
-    peer_round_seconds: float
+    recipe: str
+    peer: str
     target_accuracy: float
     seconds_to_target: float | None
     peer_seconds_to_target: float
-    coordination_share: float
-    bare_share: float
-    peer_runtime: str
-    peer_rate: float
-    peer_validation: dict[float, float]
+    time_to_accuracy_speedup: float
+    round_speedup: float
+    error_ratio: float | None
+
+    @classmethod
+    def between(cls, recipe: str, ours: Curve, peer: str, theirs: Curve) -> Self:
+        """The comparison of two curves."""
+        target = max(theirs.accuracy)
+        our_time = ours.seconds_to(target)
+        their_time = theirs.seconds[theirs.accuracy.index(target)]
+        return cls(
+            recipe=recipe,
+            peer=peer,
+            target_accuracy=target,
+            seconds_to_target=our_time,
+            peer_seconds_to_target=their_time,
+            time_to_accuracy_speedup=their_time / our_time if our_time else 0,
+            round_speedup=theirs.round_seconds / ours.round_seconds,
+            error_ratio=(1 - ours.accuracy[-1]) / (1 - target) if target < 1 else None,
+        )
+
+
+class Bench(Stored):
+    """All curves and races. The two speedups are those of `recipe` against its `hardest_peer`."""
+
+    format: int = 2
+    round_speedup: float
+    time_to_accuracy_speedup: float
+    recipe: str
+    hardest_peer: str
     labs: int
     training_photos: int
-    ours: Ours
-    peer: Curve
+    hardware: str
+    threads: int
+    races: list[Race]
+    ours: dict[str, Curve]
+    peers: dict[str, Peer]
