@@ -115,14 +115,3 @@ def test_labs_share_the_traces_of_the_trial_and_of_training(tmp_path, recipe, mo
     assert (traced.count("features"), traced.count("embedding")) == (1, 1)
     assert [len(Model(tmp_path / "run" / "labs" / name / "model.onnx").labels) for name in results.labs] == [2, 3]
     assert (tmp_path / "cache" / "features").is_dir()
-
-
-def test_a_backbone_that_cannot_be_exported_is_refused_before_the_rounds(tmp_path, recipe, monkeypatch):
-    def fail(*_, **__):
-        raise RuntimeError("No ONNX function found\nmore")
-
-    monkeypatch.setattr(tracing, "graph_of", fail)
-    lab = make_lab(tmp_path / "lab", CLASSES[:2], train=2, test=1)
-    with support.captured() as messages, pytest.raises(FedleafError, match=r"cannot be exported.*function found\)"):
-        support.run([lab], tmp_path / "run", recipe)
-    assert not messages.requests

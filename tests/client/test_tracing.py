@@ -65,3 +65,20 @@ def test_a_later_process_reuses_a_trace_unless_it_is_of_a_users_code(traces, mon
         check(Head(3))
         tracing._traces.clear()
     assert len(traces) == expected
+
+
+def test_a_layer_that_serves_twice_and_a_tied_weight_are_traced_and_left_whole(traces):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            shared = nn.Linear(4, 4)
+            tied = nn.Linear(4, 4)
+            tied.weight = shared.weight
+            self.layers = nn.Sequential(shared, nn.Sequential(shared), tied)
+
+        def forward(self, inputs):
+            return self.layers(inputs[0])
+
+    for _ in range(2):
+        check(Twice())
+    assert len(traces) == 1

@@ -7,7 +7,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from filelock import FileLock
@@ -17,6 +16,7 @@ import fedleaf
 from fedleaf_client.data import split
 from fedleaf_client.diagnosis.wording import warnings
 from fedleaf_client.ensemble import model_choice
+from fedleaf_client.models import tracing
 from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
@@ -129,7 +129,8 @@ def test_a_recipe_that_cannot_be_exported_is_refused_before_the_rounds(unbroken,
         raise RuntimeError("Constraints violated (count)\nand a page more")
 
     monkeypatch.setattr(torch.onnx, "export", refuse)
-    monkeypatch.setattr(onnxruntime, "__version__", "another")
+    monkeypatch.setattr(tracing, "_traces", {})
+    monkeypatch.setattr(tracing, "_traced_code", lambda: "other libraries")
     with pytest.raises(FedleafError, match=r"cannot be exported to ONNX.*\(count\)\)\. Run `pip install"):
         run(unbroken.labs, tmp_path, recipe, rounds=ROUNDS)
     assert Checkpoint.load(tmp_path / "server").history.rounds == []

@@ -81,11 +81,17 @@ class _WeightsAsInputs(nn.Module):
         self.unregistered = (module,)
 
     def forward(self, inputs: list[Tensor], weights: list[Tensor]) -> object:
-        return torch.func.functional_call(self.unregistered[0], dict(zip(self.names, weights, strict=True)), (inputs,))
+        by_name = dict(zip(self.names, weights, strict=True))
+        return torch.func.functional_call(self.unregistered[0], by_name, (inputs,), tie_weights=False)
 
 
 def _weights_of(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    """Each layer's weights, once for the layer: PyTorch cannot put back a weight that it replaced under two names."""
+    weights: dict[str, Tensor] = {}
+    for prefix, layer in module.named_modules():
+        weights.update(layer.named_parameters(prefix, recurse=False, remove_duplicate=False))
+        weights.update(layer.named_buffers(prefix, recurse=False, remove_duplicate=False))
+    return weights
 
 
 def _trace(
