@@ -13,7 +13,9 @@ from fedleaf_simulations.bench.peer_files import LOGITS, Caching, Trial
 from fedleaf_simulations.bench.records import Peer, TunedRate
 from fedleaf_simulations.bench.task import LINEAR_HEAD, TAILS, Task
 
-_FIRST_RATE = 1e-3
+_FIRST_LINEAR_RATE = 1e-3
+_FIRST_TAIL_FACTOR = 2
+"""Plain FedAvg does not lengthen the labs' mean update, so a tail's grid begins above the recipe's rate."""
 
 
 def cache_features(jobs: Jobs) -> Caching:
@@ -25,23 +27,25 @@ def cache_features(jobs: Jobs) -> Caching:
 def measure(task: Task, jobs: Jobs, caching: Caching) -> dict[str, Peer]:
     """Each peer's curve. It is charged its features and one run of each model, and nothing for the other rates."""
     models = {TAILS: task.peer_recipe.backbones, LINEAR_HEAD: [LINEAR_HEAD]}
-    names = [name for of_peer in models.values() for name in of_peer]
-    with ThreadPoolExecutor(len(names)) as pool:
-        tuned = dict(zip(names, pool.map(partial(_tuned, jobs), names), strict=True))
+    first_rates = {member.backbone: _FIRST_TAIL_FACTOR * member.learning_rate for member in task.peer_recipe.members}
+    first_rates[LINEAR_HEAD] = _FIRST_LINEAR_RATE
+    with ThreadPoolExecutor(len(first_rates)) as pool:
+        found = pool.map(partial(_tuned, jobs), first_rates, first_rates.values())
+        tuned = dict(zip(first_rates, found, strict=True))
     return {
         peer: _peer(task, jobs, caching.seconds[peer], {name: tuned[name] for name in models[peer]})
         for peer in (LINEAR_HEAD, TAILS)
     }
 
 
-def _tuned(jobs: Jobs, model: str) -> TunedRate:
+def _tuned(jobs: Jobs, model: str, first_rate: float) -> TunedRate:
     """A model's best rate on the validation photos. Only that rate meets the test photos."""
 
     def score(rate: float) -> float:
         jobs.run(f"The peers: {model} at a learning rate of {rate:g}", "peer_training", "train", model, rate)
         return files.load(Trial, peer_files.trial_file(jobs.folder, model, rate)).validation
 
-    rate, validation = rates.tune(score, _FIRST_RATE)
+    rate, validation = rates.tune(score, first_rate)
     jobs.run(f"The peers: testing {model}", "peer_training", "score_test", model, rate)
     return TunedRate(rate=rate, validation=validation)
 
