@@ -44,8 +44,8 @@ function showChange() {
   forgetImagesBut(new Set([...store.stores.pictures.values()].flatMap(Object.values)));
 }
 
-function showTrouble(trouble) {
-  notify("trouble", trouble && say(trouble), { tone: "doubt", ...(trouble !== "no_connection" && RELOAD) });
+function showTrouble({ trouble, reason } = {}) {
+  notify("trouble", trouble && say(trouble, { reason }), { tone: "doubt", ...(trouble !== "no_connection" && RELOAD) });
 }
 
 async function start() {

@@ -11,20 +11,21 @@ const MAX_TRIES = 3;
 
 let busy = false;
 
-// `report` is told the key of the trouble that holds the queue up, or nothing once it is over.
+// `report` is given the worker's reply if its `trouble` holds the queue up, and nothing once that is over.
 export function startQueue(report) {
   onChange(() => work(report));
   work(report);
 }
 
+// A lost connection is tried again. Any other trouble stops the queue until the page is reloaded.
 async function work(report) {
   if (busy) return;
   busy = true;
-  const { trouble } = await ask("load");
-  const stopped = trouble ?? (await drain(report));
+  const loaded = await ask("load");
+  const stopped = loaded.trouble ? loaded : await drain(report);
   report(stopped);
   if (!stopped) busy = false;
-  if (stopped !== "no_connection") return;
+  if (stopped?.trouble !== "no_connection") return;
   setTimeout(() => {
     busy = false;
     work(report);
@@ -33,8 +34,8 @@ async function work(report) {
 
 async function drain(report) {
   for (let next = nextWaiting(); next; next = nextWaiting()) {
-    const trouble = await look(next.plant.id, next.photo);
-    if (trouble) return trouble;
+    const stopped = await look(next.plant.id, next.photo);
+    if (stopped) return stopped;
     report();
   }
 }
@@ -45,7 +46,7 @@ function nextWaiting() {
   return plant && { plant, photo: waitingPhotos(plant)[0] };
 }
 
-// Returns the trouble, if any.
+// Returns the worker's reply if that has trouble.
 async function look(plantId, photo) {
   const change = async (changes) => {
     if (stores.plants.has(plantId)) await changePhoto(plantId, photo.id, changes);
@@ -54,8 +55,8 @@ async function look(plantId, photo) {
   if (!original && !copy) return change({ error: "unreadable" });
   if (photo.tries >= MAX_TRIES) return change({ error: "too_large" });
   if (settings.on_device) await change({ tries: photo.tries + 1 });
-  const { answer, pictures, error, trouble } = await ask("diagnose", original ?? copy);
-  if (trouble) return trouble;
+  const { answer, pictures, error, ...reply } = await ask("diagnose", original ?? copy);
+  if (reply.trouble) return reply;
   if (error) return change({ tries: 0, error });
   if (stores.pictures.has(photo.id)) put("pictures", { ...pictures, id: photo.id, copy: copy ?? pictures.copy });
   return change({ tries: 0, answer: { ...answer, model: settings.model.id } });

@@ -3,7 +3,7 @@ import { Photo } from "./photo.js";
 import { copyOf } from "./pictures.js";
 
 const PATIENCE_MS = 180_000;
-const REFUSALS = { 409: { trouble: "model_changed" }, 413: { error: "too_large" }, 500: { trouble: "model_failed" } };
+const REFUSALS = { 409: { trouble: "model_changed" }, 413: { error: "too_large" } };
 
 export async function diagnose(photo, { model }) {
   const address = new URL(`../api/diagnose?model=${model.id}`, import.meta.url);
@@ -12,6 +12,7 @@ export async function diagnose(photo, { model }) {
   const said = await response?.json().catch(() => null);
   if (!said) return { trouble: "no_connection" };
   if (response.status === 422) return { error: /limit|megapixels|memory/.test(said.error) ? "too_large" : "unreadable" };
+  if (response.status === 500) return { trouble: "server_failed", reason: said.error };
   if (!response.ok) return REFUSALS[response.status] ?? { trouble: "no_connection" };
 
   const labels = model.classes.map((known) => known.label).filter((label) => Object.hasOwn(said.probabilities, label));
