@@ -1,4 +1,4 @@
-// When an answer is sure, and how those of one plant combine. The rules are those of answers.py, and tests compare them.
+// When an answer is sure, and how those of one plant combine. Tests compare these rules with those of answers.py.
 
 function likeliest(probabilities) {
   return probabilities.indexOf(Math.max(...probabilities));

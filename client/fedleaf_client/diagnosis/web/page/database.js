@@ -7,7 +7,8 @@ export const NAME = `fedleaf ${HOME.pathname}`;
 
 function upgrade(database, oldFormat) {
   if (oldFormat < 1) {
-    for (const store of ["plants", "pictures", "models", "reserve"]) database.createObjectStore(store, { keyPath: "id" });
+    for (const store of ["plants", "pictures", "models", "reserve"])
+      database.createObjectStore(store, { keyPath: "id" });
   }
 }
 

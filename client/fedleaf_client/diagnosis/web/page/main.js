@@ -56,7 +56,10 @@ async function start() {
   try {
     await store.load();
   } catch (error) {
-    return notify("store", say(error.name === "VersionError" ? "store_newer" : "store_closed"), { tone: "disease", ...RELOAD });
+    return notify("store", say(error.name === "VersionError" ? "store_newer" : "store_closed"), {
+      tone: "disease",
+      ...RELOAD,
+    });
   }
   store.put("models", settings.model);
   await store.saveAndRefill();

@@ -71,7 +71,10 @@ export function confirm(plantId, photoIds, confirmed) {
 // A dropped folder looks like a file until it is read, and would spoil the whole transaction.
 async function errorOf(file) {
   if (file.size > settings.max_bytes) return "too_large";
-  const start = await file.slice(0, 1).arrayBuffer().catch(() => null);
+  const start = await file
+    .slice(0, 1)
+    .arrayBuffer()
+    .catch(() => null);
   return start?.byteLength ? null : "unreadable";
 }
 

@@ -16,7 +16,10 @@ export function interval(count, total) {
 export function plots() {
   const byKey = new Map();
   for (const plant of recordedPlants().reverse()) {
-    const key = plant.plot.normalize("NFKC").toLowerCase().replace(/[\s_-]+/g, "");
+    const key = plant.plot
+      .normalize("NFKC")
+      .toLowerCase()
+      .replace(/[\s_-]+/g, "");
     if (!byKey.has(key)) byKey.set(key, { key, name: key ? plant.plot.trim() : say("no_plot"), plants: [] });
     byKey.get(key).plants.push(plant);
   }

@@ -53,7 +53,7 @@ export function save() {
   return inTurn(flush);
 }
 
-// Also takes the reserve back, if there is room. A browser frees deleted pictures a while later, so this goes on trying.
+// Also takes the reserve back, if there is room. A browser frees deleted pictures late, so this goes on trying.
 export function saveAndRefill(firstRetryMs = FIRST_RETRY_MS) {
   clearTimeout(retry);
   retry = undefined;

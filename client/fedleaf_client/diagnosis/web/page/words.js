@@ -3,7 +3,12 @@ import { settings } from "./settings.js";
 
 const PERCENT = new Intl.NumberFormat(settings.language, { style: "percent" });
 const DAY = new Intl.DateTimeFormat(settings.language, { day: "numeric", month: "short" });
-const MOMENT = new Intl.DateTimeFormat(settings.language, { day: "numeric", month: "short", hour: "numeric", minute: "2-digit" });
+const MOMENT = new Intl.DateTimeFormat(settings.language, {
+  day: "numeric",
+  month: "short",
+  hour: "numeric",
+  minute: "2-digit",
+});
 
 export function say(key, fields = {}) {
   return settings.phrases[key].replace(/\{(\w+)\}/g, (_, name) => fields[name]);

@@ -53,7 +53,11 @@ function spellingOf(known, withCrop) {
 function safeFolders(spellings) {
   const folders = new Map();
   const taken = new Set();
-  const keyOf = (name) => name.normalize("NFKC").toLowerCase().replace(/[\s_-]+/g, "");
+  const keyOf = (name) =>
+    name
+      .normalize("NFKC")
+      .toLowerCase()
+      .replace(/[\s_-]+/g, "");
   for (const spelling of new Set(spellings)) {
     const short = [...spelling].slice(0, MAX_NAME).join("");
     const plain = short.replace(/[<>:"/\\|?*\p{C}]|^[. ]+|[. ]+$/gu, "-");

@@ -45,7 +45,14 @@ export async function zipFile(files) {
     const header = Uint8Array.from([...four(0x04034b50), ...about, ...name]);
     const noCommentOrAttributes = Array(10).fill(0);
     directory.push(
-      Uint8Array.from([...four(0x02014b50), ...two(VERSION), ...about, ...noCommentOrAttributes, ...four(offset), ...name]),
+      Uint8Array.from([
+        ...four(0x02014b50),
+        ...two(VERSION),
+        ...about,
+        ...noCommentOrAttributes,
+        ...four(offset),
+        ...name,
+      ]),
     );
     parts.push(header, blob);
     offset += header.length + blob.size;

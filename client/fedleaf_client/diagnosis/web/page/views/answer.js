@@ -31,7 +31,7 @@ function buttons(plant, status) {
   return livePhotos(plant).some((photo) => !photo.error) ? [ask("name_it")] : [];
 }
 
-// Advice is given only for an answer that can be acted on. An unfamiliar picture may hold no leaf, so it names no class.
+// Advice goes only with an answer that can be acted on. An unfamiliar picture may hold no leaf, so it names no class.
 export function answerDetails(plant) {
   const { status, classes, answer } = plantVerdict(plant);
   const total = livePhotos(plant).length;

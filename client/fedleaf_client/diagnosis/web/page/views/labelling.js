@@ -28,7 +28,8 @@ export async function askForLabel(plantId) {
   const ticks = photos.map((photo) => input("checkbox", !earlier || photo.confirmed?.label === earlier.label));
   const severalCrops = new Set(settings.model.classes.map((known) => known.crop)).size > 1;
   const nameOf = (known) => (severalCrops && known.crop_name ? `${known.crop_name}: ${known.name}` : known.name);
-  const tickOf = (photo, place) => element("label.tick", thumbnail(photo, say("photo", { number: place + 1 })), ticks[place]);
+  const tickOf = (photo, place) =>
+    element("label.tick", thumbnail(photo, say("photo", { number: place + 1 })), ticks[place]);
   const body = [
     element("p.soft", say("only_if_known")),
     ...classes.map((known, place) => element("label.option", radios[place], nameOf(known))),
@@ -45,7 +46,12 @@ export async function askForLabel(plantId) {
   dialog.onchange();
 
   const choice = await asked;
-  if (choice === "withdraw") confirm(plantId, photos.map((photo) => photo.id), null);
+  if (choice === "withdraw")
+    confirm(
+      plantId,
+      photos.map((photo) => photo.id),
+      null,
+    );
   if (choice !== "save") return;
   const ticked = photos.filter((_, place) => ticks[place].checked).map((photo) => photo.id);
   const { label } = classes[radios.findIndex((radio) => radio.checked)];

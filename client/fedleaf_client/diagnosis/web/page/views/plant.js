@@ -27,7 +27,10 @@ export function showPlant(id) {
   $("#plant-time").textContent = isBlank(plant) ? "" : moment(plant.time);
   $("#camera-label").textContent = say(hasPhotos ? "add_photo" : "take_photo");
   $("#next-plant").hidden = $("#delete-plant").hidden = isBlank(plant);
-  fill($("#plot-names"), plots().flatMap(({ key, name }) => (key ? element("option", { value: name }) : [])));
+  fill(
+    $("#plot-names"),
+    plots().flatMap(({ key, name }) => (key ? element("option", { value: name }) : [])),
+  );
   fill($("#answer"), hasPhotos && answerCard(plant));
   fill($("#details"), answerDetails(plant));
   showPhotos(plant);
@@ -52,7 +55,10 @@ async function add(files) {
 }
 
 export function wirePlant() {
-  fill($("#warnings"), settings.model.warnings.map((key) => element("p.warning", say(key))));
+  fill(
+    $("#warnings"),
+    settings.model.warnings.map((key) => element("p.warning", say(key))),
+  );
   for (const input of [$("#camera"), $("#files")]) {
     input.onchange = () => {
       add([...input.files]);

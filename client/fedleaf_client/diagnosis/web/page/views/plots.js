@@ -43,7 +43,11 @@ function shareRow({ known, count, interval }, total, rows) {
     `div.share.${known.healthy ? "healthy" : "disease"}`,
     element("p", element("b", needsCrop && `${known.crop_name}: `, known.name), element("b", percent(count / total))),
     bar(count / total, interval),
-    element("p.soft", element("span", say("share_of", { count, total })), element("span", say("interval", { low, high }))),
+    element(
+      "p.soft",
+      element("span", say("share_of", { count, total })),
+      element("span", say("interval", { low, high })),
+    ),
   );
 }
 

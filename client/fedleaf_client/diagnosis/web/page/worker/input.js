@@ -88,7 +88,9 @@ function triangle(column, width, size) {
   const reach = Math.max(width / size, 1);
   const first = Math.max(0, Math.trunc(centre - reach + 0.5));
   const length = Math.min(width, Math.trunc(centre + reach + 0.5)) - first;
-  const heights = Float64Array.from({ length }, (_, step) => Math.max(0, 1 - Math.abs(first + step + 0.5 - centre) / reach));
+  const heights = Float64Array.from({ length }, (_, step) =>
+    Math.max(0, 1 - Math.abs(first + step + 0.5 - centre) / reach),
+  );
   const total = heights.reduce((sum, value) => sum + value);
   return { first, weights: heights.map((value) => value / total) };
 }

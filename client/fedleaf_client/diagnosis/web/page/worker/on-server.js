@@ -11,7 +11,8 @@ export async function diagnose(photo, { model }) {
   const response = await fetch(address, request).catch(() => null);
   const said = await response?.json().catch(() => null);
   if (!said) return { trouble: "no_connection" };
-  if (response.status === 422) return { error: /limit|megapixels|memory/.test(said.error) ? "too_large" : "unreadable" };
+  if (response.status === 422)
+    return { error: /limit|megapixels|memory/.test(said.error) ? "too_large" : "unreadable" };
   if (response.status === 500) return { trouble: "server_failed", reason: said.error };
   if (!response.ok) return REFUSALS[response.status] ?? { trouble: "no_connection" };
 

@@ -57,7 +57,8 @@ export class Photo {
 function jpegSize(file) {
   if (file.byteLength < 2 || file.getUint16(0) !== 0xffd8) return null;
   for (let at = 2; at + 9 <= file.byteLength; at += 2 + file.getUint16(at + 2)) {
-    if (FRAME_MARKERS.includes(file.getUint16(at))) return { height: file.getUint16(at + 5), width: file.getUint16(at + 7) };
+    if (FRAME_MARKERS.includes(file.getUint16(at)))
+      return { height: file.getUint16(at + 5), width: file.getUint16(at + 7) };
   }
   return null;
 }
