@@ -37,6 +37,7 @@ class SimulationSettings(TypedDict, total=False):
     dropouts: float
     method: "Baseline"
     proximal: float
+    hold_out: AnyPath | Sequence[AnyPath]
 
     weights: AnyPath | None
     device: Literal["auto", "cpu", "cuda"]

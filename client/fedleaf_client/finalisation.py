@@ -4,12 +4,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from fedleaf_client.data.dataset import Photo
+from fedleaf_client.data.other_labs import SimulatedDataset
 from fedleaf_client.diagnosis import answers, origin
 from fedleaf_client.diagnosis.metadata import Metadata, ModelClass, Tested
-from fedleaf_client.ensemble import model_choice
+from fedleaf_client.ensemble import elsewhere, model_choice
 from fedleaf_client.ensemble.finishing import Finishing
-from fedleaf_client.ensemble.members import Ensemble
+from fedleaf_client.ensemble.members import Ensemble, Scores
 from fedleaf_client.ensemble.selection import Selection, select
 from fedleaf_client.export import torch_model
 from fedleaf_client.export.exporter import Exporter
@@ -17,6 +20,7 @@ from fedleaf_client.export.graph import Graph, graph_of
 from fedleaf_client.export.ood_detector import OodDetector, detector_for
 from fedleaf_client.export.outputs import OutputModule
 from fedleaf_client.inspection.background import check_background
+from fedleaf_common.arrays import Flags, Floats
 from fedleaf_common.config.ensemble_spec import FROZEN
 from fedleaf_common.protocol.messages import Finish
 from fedleaf_common.results import (
@@ -45,9 +49,10 @@ class HeldOut(files.Checksummed):
 
 @dataclass(frozen=True)
 class _FinalModel:
-    """The selected ensemble, with its graph and its detector of unfamiliar pictures."""
+    """An ensemble as it would be exported: fused and calibrated, with its graph and its detector."""
 
     selection: Selection
+    mode: TrainingMode
     ensemble: Ensemble
     graph: Graph
     detector: OodDetector
@@ -61,11 +66,42 @@ class _FinalModel:
     def calibration(self) -> CalibrationInfo:
         """The temperature, and the photos on which it and the detector rest."""
         return CalibrationInfo(
-            temperature=self.selection.selected.temperature,
+            temperature=self.selection.contenders[self.mode].temperature,
             calibration_photos=self.selection.choice.validation_photos,
             familiar_photos=self.detector.photos,
             familiar_from=self.detector.familiar_from,
         )
+
+    def read(self, photos: Sequence[Photo]) -> "_Readings":
+        """What model.onnx would give for some photos, from their cached features."""
+        scores = model_choice.member_scores(self.ensemble, photos)
+        probabilities = self.selection.contenders[self.mode].probabilities(scores)
+        strangeness = self.detector.strangeness(photos, probabilities.argmax(-1))
+        return _Readings(scores, probabilities, answers.is_sure(probabilities, strangeness, self.sure_from))
+
+    def answers_after(self, at_home: "_Readings") -> elsewhere.Answers:
+        """Its answers for any lab's photos, given those for its own test photos."""
+        dataset = self.ensemble.trainer.dataset
+        keys = [leaf_class.key for leaf_class in dataset.classes]
+        digests = (photo.digest for photo in dataset.on("test"))
+        return elsewhere.Answers(
+            [keys[label] for label in self.ensemble.predictable],
+            lambda photos: self.read(photos).answers(keys),
+            dict(zip(digests, at_home.answers(keys), strict=True)),
+        )
+
+
+class _Readings(NamedTuple):
+    """A model's output for some photos: its members' `scores`, its probabilities, and where it is `sure`."""
+
+    scores: Scores
+    probabilities: Floats
+    sure: Flags
+
+    def answers(self, keys: Sequence[str]) -> list[elsewhere.Answer]:
+        """Each photo's answer, given the keys of the lab's classes."""
+        labels = self.probabilities.argmax(-1)
+        return [elsewhere.Answer(keys[label], bool(sure)) for label, sure in zip(labels, self.sure, strict=True)]
 
 
 def finalise(
@@ -80,16 +116,18 @@ def finalise(
 ) -> None:
     """Write the lab's model, then its outcome. `ensembles` lacks "alone" when that comparison is switched off."""
     selection = select(ensembles, request.tuning, request.calibration)
-    chosen = ensembles[selection.choice.exported]
-    graph = graph_of(chosen, selection.selected.fusion)
-    is_alone = selection.choice.exported == "alone"
-    detector = detector_for(
-        chosen, graph, request.calibration, is_alone=is_alone, unseen={} if is_alone else finishing.unseen
-    )
-    model = _FinalModel(selection, chosen, graph, detector)
+    models = {mode: _final(selection, mode, ensemble, request, finishing) for mode, ensemble in ensembles.items()}
+    model = models[selection.choice.exported]
+    chosen = model.ensemble
+    dataset = chosen.trainer.dataset
 
-    outcome = _outcome(model, ensembles, _test(model, ensembles), request.rounds, privacy)
+    at_home = {mode: contender.read(dataset.on("test")) for mode, contender in models.items()}
+    outcome = _outcome(model, ensembles, _test(model, at_home), request.rounds, privacy)
     outcome = outcome.model_copy(update={"finished": finishing.backbones})
+    if isinstance(dataset, SimulatedDataset):
+        asked = {mode: contender.answers_after(at_home[mode]) for mode, contender in models.items()}
+        trials = {"partners": elsewhere.on_partners(dataset, asked), "hold_out": elsewhere.on_hold_out(dataset, asked)}
+        outcome = outcome.model_copy(update=trials)
     if exporter:
         outcome = outcome.model_copy(update={"background": check_background(chosen.trainer.dataset.photos)})
         gap = _export(model, _metadata(model, outcome, generated=generated), exporter, home)
@@ -103,17 +141,25 @@ def finalise(
         origin.remember(home / MODEL_FILE, home)
 
 
-def _test(model: _FinalModel, ensembles: Mapping[TrainingMode, Ensemble]) -> TestResult:
-    """Each ensemble's figures on the test photos, which have had no part in any choice."""
-    selection = model.selection
+def _final(
+    selection: Selection, mode: TrainingMode, ensemble: Ensemble, request: Finish, finishing: Finishing
+) -> _FinalModel:
+    graph = graph_of(ensemble, selection.contenders[mode].fusion)
+    is_alone = mode == "alone"
+    unseen = {} if is_alone else finishing.unseen
+    detector = detector_for(ensemble, graph, request.calibration, is_alone=is_alone, unseen=unseen)
+    return _FinalModel(selection, mode, ensemble, graph, detector)
+
+
+def _test(model: _FinalModel, readings: Mapping[TrainingMode, _Readings]) -> TestResult:
+    """Each model's figures on the test photos, which have had no part in any choice."""
     dataset = model.ensemble.trainer.dataset
-    scores = {mode: ensemble.test() for mode, ensemble in ensembles.items()}
-    answered = {mode: contender.probabilities(scores[mode]) for mode, contender in selection.contenders.items()}
-    given = answered[selection.choice.exported]
-    sure = answers.is_sure(given, model.detector.strangeness(dataset.on("test"), given.argmax(-1)), model.sure_from)
-    labels = [leaf_class.label for leaf_class in dataset.classes]
     return model_choice.test_result(
-        answered, {selection.choice.exported: sure}, scores["federated"], selection.tuned, labels
+        {mode: reading.probabilities for mode, reading in readings.items()},
+        {mode: reading.sure for mode, reading in readings.items()},
+        readings["federated"].scores,
+        model.selection.tuned,
+        [leaf_class.label for leaf_class in dataset.classes],
     )
 
 

@@ -33,7 +33,10 @@ class Roc(Record):
 
 
 class ClassFigures(Record):
-    """How well a model tells one class from all the others."""
+    """How well a model tells one class from all the others.
+
+    It was sure of `sure_share` of the class's photos, and `sure_accuracy` of those are right.
+    """
 
     photos: int
     precision: float
@@ -46,6 +49,8 @@ class ClassFigures(Record):
     fnr: float | None = None
     fdr: float | None = None
     accuracy: float | None = None
+    sure_share: float | None = None
+    sure_accuracy: float | None = None
     roc: Roc | None
 
 
@@ -105,6 +110,53 @@ class TestResult(Record):
     fusions: dict[str, float] = {}
 
 
+class Score(Record):
+    """A model's figures on another lab's photos. `sure_accuracy` is None if it was sure of none.
+
+    So many photos are of a class that the model is `lacking`. They count as wrong, and it should be sure of none.
+    """
+
+    accuracy: float
+    sure_share: float
+    sure_accuracy: float | None
+    lacking: int
+    lacking_and_sure: int
+
+
+class Gain(Record):
+    """The federated model's accuracy less that of training alone, with a 95% interval for paired photos."""
+
+    accuracy: float
+    interval: tuple[float, float]
+
+
+class Trial(Record):
+    """A lab's models on so many `photos` of other labs."""
+
+    photos: int
+    federated: Score
+    alone: Score | None = None
+    difference: Gain | None = None
+
+
+class Partners(Trial):
+    """A lab's models on the test photos of its crops' other labs, pooled. A photo that several labs have counts once.
+
+    `elsewhere` leaves out those that are also the lab's own test photos, and is None if all are. `by_lab` has a trial
+    for each of `Results.test_sets` that another lab has.
+    """
+
+    elsewhere: Trial | None
+    by_lab: dict[str, Trial]
+
+
+class HoldOut(Record):
+    """A lab that took no part: so many `photos` to test on, and the figures of the network's model on them."""
+
+    photos: int
+    network: Score | None = None
+
+
 class Choice(Record):
     """Which model was exported. The counts are validation photos, and those that only one model got right."""
 
@@ -145,6 +197,8 @@ class LabOutcome(Checksummed):
     A lab that carries common members has an `own_recipe`, whose members it fused by `own_fusion`. `fusion` names the
     final rule if the lab chose that by itself. `photos_used` counts the training photos that the exported model learned
     from in this run, where that is known. `finished` names the shared backbones that it then fitted to its own photos.
+
+    Only a simulation can test a lab's models on its `partners`, and on each lab of the `hold_out`.
     """
 
     format: int = 4
@@ -166,6 +220,8 @@ class LabOutcome(Checksummed):
     photos_used: int | None = None
     background: Background | None = None
     finished: list[str] = []
+    partners: Partners | None = None
+    hold_out: dict[str, Trial] = {}
 
     @property
     def exported_test(self) -> Evaluation | None:
@@ -313,7 +369,8 @@ class ModelPromotion(Record):
 class Results(Stored):
     """A run's results. A simulation's hold every lab, and a deployed lab's only itself.
 
-    `lineage` is that of the shared weights. Results before format 5 have none.
+    `lineage` is that of the shared weights. Results before format 5 have none. `test_sets` lists the labs that
+    have the very same test photos, under the first one's name.
     """
 
     migrations: ClassVar[Mapping[int, Migration]] = {1: add_round_fates}
@@ -333,6 +390,8 @@ class Results(Stored):
     lineage: Lineage | None = None
     calibration: NetworkCalibration | None = None
     gain: PooledGain | None = None
+    test_sets: dict[str, list[str]] = {}
+    hold_out: dict[str, HoldOut] = {}
 
     def rounds_missed(self, lab: str) -> int:
         """Return the number of rounds that a lab was left out of."""

@@ -31,12 +31,12 @@ class Manifest(files.Stored):
 
     `own` holds the recipes of the labs that do not use the federation's. `sources` holds, for each lab, the digest
     of its folder's photos before any split; formats 1 and 2 have none. `strategy` and `hook` describe the objects
-    that were given in Python.
+    that were given in Python. `hold_out` holds the digests of the labs that take no part.
     """
 
     migrations: ClassVar[Mapping[int, files.Migration]] = {3: _without_grouped}
 
-    format: int = 4
+    format: int = 5
     plan: Plan
     recipe: Recipe
     pins: dict[str, str]
@@ -48,6 +48,7 @@ class Manifest(files.Stored):
     sources: dict[str, str] = {}
     strategy: str | None = None
     hook: str | None = None
+    hold_out: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,8 @@ def _differences(stored: Manifest, wanted: Manifest) -> list[str]:
         differences.append("other pretrained weights")
     if stored.earlier != wanted.earlier:
         differences.append("another --from" if stored.earlier else "no --from")
+    if stored.plan.hold_out == wanted.plan.hold_out and stored.hold_out != wanted.hold_out:
+        differences.append(f"other test photos in {', '.join(stored.hold_out)}")
     if stored.masked != wanted.masked:
         differences.append("--masking" if stored.masked else "no --masking")
     if stored.generated != wanted.generated:

@@ -7,6 +7,7 @@ from functools import partial
 from fedleaf_client import build
 from fedleaf_client.data import split
 from fedleaf_client.data.dataset import Dataset
+from fedleaf_client.data.other_labs import SimulatedDataset, TestSet, distinct_test_sets
 from fedleaf_client.data.scanning import cache_folder
 from fedleaf_client.data.snapshot import fingerprint
 from fedleaf_client.export.exporter import Exporter
@@ -23,7 +24,7 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.secure_sum.terms import MIN_LABS
 from fedleaf_server import strategies
-from fedleaf_simulations import baselines, hook_runner, sampling, sites
+from fedleaf_simulations import baselines, hold_out, hook_runner, sampling, sites
 from fedleaf_simulations.request import SimulationRequest, require_coherent, require_known_to_ray
 from fedleaf_simulations.run_folder import Earlier, Manifest, RunFolder
 
@@ -35,7 +36,7 @@ class Simulation:
     """A run with its photos read and its backbones loaded.
 
     `trainers` follow the order of `datasets`, and the method "pooled" adds one for all photos. `trained` holds the
-    digests of all photos that the backbones will have seen.
+    digests of all photos that the backbones will have seen. `held_out` are the labs that take no part.
     """
 
     request: SimulationRequest
@@ -44,6 +45,7 @@ class Simulation:
     manifest: Manifest
     trained: set[str]
     earlier: Earlier | None
+    held_out: list[Dataset]
     exporter: Exporter = field(default_factory=Exporter)
     _dropouts: dict[int, set[str]] = field(default_factory=dict)
 
@@ -99,9 +101,11 @@ def prepare(request: SimulationRequest, progress: Progress, workers: int | None 
     named = request.recipe or settings.recipe
     given = checked_recipe(named) if named else None
 
-    read = {site.root: site for site in sites.read_sites(request.photos, settings, progress, folder.stored_classes())}
+    found = sites.read_sites(request.photos, settings, progress, folder.stored_classes())
+    taking_part, apart = hold_out.set_apart(found, settings.hold_out)
+    read = {site.root: site for site in taking_part}
     resplit = request.resplit or partial(split.split, earlier=earlier.sides if earlier else {})
-    labs = sites.make_labs(list(read.values()), settings, resplit)
+    labs = sites.make_labs(taking_part, settings, resplit)
     usual = baselines.usual_recipe([settings.method], alters_training=request.alters_training)
     recipe, specs = sites.specs_for(labs, settings, given, earlier, folder.begun(), usual)
     settings = settings.with_rounds_of(recipe)
@@ -111,10 +115,11 @@ def prepare(request: SimulationRequest, progress: Progress, workers: int | None 
     source_digests = {root: fingerprint(site) for root, site in read.items()}
     sources = {lab.name: source_digests[lab.root] for lab in labs}
     labs = folder.as_stored(labs, read, sources)
+    held_out = [hold_out.for_testing(site, labs, trained, settings) for site in apart]
     if request.cache is None:  # A series of runs would show the same labs again and again.
-        sites.show_overview(labs, progress)
+        sites.show_overview(labs, held_out, progress)
 
-    trainers = _trainers(request, labs, specs, progress, workers)
+    trainers = _trainers(request, labs, held_out, specs, progress, workers)
     pins = {name: digest for trainer in trainers for name, digest in trainer.extractor.digests.items()}
     if earlier and not _continues(earlier, pins):
         raise FedleafError(
@@ -132,8 +137,16 @@ def prepare(request: SimulationRequest, progress: Progress, workers: int | None 
         masked=settings.masking,
         strategy=strategies.describe(request.strategy) if request.strategy else None,
         hook=hook_runner.describe(request.hook) if request.hook else None,
+        hold_out={lab.name: fingerprint(lab) for lab in held_out},
     )
-    return Simulation(request, labs, trainers, manifest, trained, earlier)
+    return Simulation(request, labs, trainers, manifest, trained, earlier, held_out)
+
+
+def _seeing_each_other(labs: Sequence[Dataset], held_out: Sequence[Dataset]) -> list[SimulatedDataset]:
+    """The labs, each with the others' test photos, on which it tests its models once it has chosen between them."""
+    test_sets = distinct_test_sets(labs)
+    apart = tuple(map(TestSet.of, held_out))
+    return [SimulatedDataset(**vars(lab), test_sets=test_sets, hold_out=apart) for lab in labs]
 
 
 def _require_workable(specs: Mapping[str, EnsembleSpec], settings: Settings) -> None:
@@ -149,6 +162,7 @@ def _require_workable(specs: Mapping[str, EnsembleSpec], settings: Settings) -> 
 def _trainers(
     request: SimulationRequest,
     labs: Sequence[Dataset],
+    held_out: Sequence[Dataset],
     specs: Mapping[str, EnsembleSpec],
     progress: Progress,
     workers: int | None,
@@ -162,7 +176,7 @@ def _trainers(
     backbone_pool = BackbonePool(settings, request.cache or cache_folder() / FEATURES_FOLDER, progress)
     hook = _hook(request, labs)
     trainers = []
-    for lab in labs:
+    for lab in _seeing_each_other(labs, held_out):
         spec = baselines.whole(specs[lab.name]) if settings.method == "whole" else specs[lab.name]
         trainers.append(build.build_trainer(lab, spec, backbone_pool, hook=hook))
     if settings.method == "pooled":

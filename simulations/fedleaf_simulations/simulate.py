@@ -8,6 +8,7 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import Strategy
 
 from fedleaf_client import build
+from fedleaf_client.data.other_labs import distinct_test_sets
 from fedleaf_client.diagnosis.model_file import open_model
 from fedleaf_client.finalisation import MODEL_FILE, OUTCOME_FILE
 from fedleaf_client.lab import Lab
@@ -19,7 +20,7 @@ from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.lineage import Generation, Lineage
 from fedleaf_common.progress import Progress
-from fedleaf_common.results import LabOutcome, LabResult, Results
+from fedleaf_common.results import HoldOut, LabOutcome, LabResult, Results
 from fedleaf_common.storage import files
 from fedleaf_server.app import server_app
 from fedleaf_server.checkpoint import Checkpoint, read_history
@@ -197,5 +198,7 @@ def _collect(simulation: Simulation, folder: RunFolder) -> Results:
         hook=manifest.hook,
         calibration=history.calibration,
         gain=history.gain,
+        test_sets={test_set.name: list(test_set.labs) for test_set in distinct_test_sets(simulation.datasets)},
+        hold_out={lab.name: HoldOut(photos=len(lab.photos)) for lab in simulation.held_out},
         lineage=before.followed_by(Generation(number=len(before.runs) + 1, work=history.work)),
     )

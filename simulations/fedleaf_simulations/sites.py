@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedleaf_client.data import near_misses, split
 from fedleaf_client.data.dataset import Dataset, grouped, lab_name, read_dataset
+from fedleaf_client.data.labels.file_index import some
 from fedleaf_client.data.labels.lab_file import UNSPECIFIED
 from fedleaf_client.models.pretrained import checked_recipe
 from fedleaf_common.config.ensemble_spec import EnsembleSpec, spec_for
@@ -16,23 +17,24 @@ from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.updates import MAX_LABS
-from fedleaf_simulations import partition, sampling
+from fedleaf_simulations import hold_out, partition, sampling
 from fedleaf_simulations.run_folder import Earlier, Manifest
 
 Resplit = Callable[[Dataset], Dataset]
 
 
 def read_labs(sites: Sequence[Path], settings: Settings, progress: Progress) -> list[Dataset]:
-    """The labs in name order, with their photos split."""
-    return make_labs(read_sites(sites, settings, progress), settings, split.split)
+    """The labs that take part in name order, with their photos split."""
+    taking_part, _ = hold_out.set_apart(read_sites(sites, settings, progress), settings.hold_out)
+    return make_labs(taking_part, settings, split.split)
 
 
 def read_sites(
     sites: Sequence[Path], settings: Settings, progress: Progress, classes: Set[str] = frozenset()
 ) -> list[Dataset]:
     """Each folder's photos as they are filed, with the copies among all of them found."""
-    count = len(sites) * settings.labs_per_site
-    if settings.masking and count < 2:
+    count = (len(sites) - len(settings.hold_out)) * settings.labs_per_site
+    if settings.masking and count == 1:
         raise FedleafError("One lab has nobody to mask its values with. Add a lab, or leave out --masking.")
     if count > MAX_LABS:
         raise FedleafError(f"A run takes at most {MAX_LABS} labs. Give fewer folders, or lower --labs-per-site.")
@@ -125,9 +127,9 @@ def partners(labs: Sequence[Dataset]) -> dict[str, list[str]]:
     return {name: [other for other in keys if other != name and own & keys[other]] for name, own in keys.items()}
 
 
-def show_overview(labs: Sequence[Dataset], progress: Progress) -> None:
+def show_overview(labs: Sequence[Dataset], held_out: Sequence[Dataset], progress: Progress) -> None:
     """Log the overview, with the things to check as warnings."""
-    for line, is_warning in overview(labs):
+    for line, is_warning in (*overview(labs), *_held_out_overview(held_out, labs)):
         if is_warning:
             progress.warn(line)
         else:
@@ -138,13 +140,14 @@ def overview(labs: Sequence[Dataset]) -> Iterator[tuple[str, bool]]:
     """The lines with which a run starts, each with whether it is a warning: the labs' photos, classes and partners."""
     shared = partners(labs)
     for lab in labs:
-        crops = ", ".join(sorted({leaf_class.crop for leaf_class in lab.classes}))
+        named = sorted({leaf_class.crop for leaf_class in lab.classes} - {UNSPECIFIED})
+        crops = f"crop {', '.join(named)}" if named else "no crop named"
         sizes = f"{len(lab.on('train'))} train, {len(lab.on('validation'))} validation, {len(lab.on('test'))} test"
         common = f"classes in common with {', '.join(shared[lab.name])}" if shared[lab.name] else "no class in common"
         labels = textwrap.shorten(", ".join(leaf_class.label for leaf_class in lab.classes), 100, placeholder=" ...")
         remarks = [*lab.remarks, *(f"Check the names: {line}" for line in lab.name_notes)]
         # The remarks do not name their lab, so the line that does goes wherever they go.
-        yield f"{lab.name}: crop {crops}; {sizes}; {common}", bool(remarks)
+        yield f"{lab.name}: {crops}; {sizes}; {common}", bool(remarks)
         yield f"  {len(lab.classes)} classes: {labels}", False
         for remark in remarks:
             yield f"  {remark}", True
@@ -155,6 +158,18 @@ def overview(labs: Sequence[Dataset]) -> Iterator[tuple[str, bool]]:
     )
     if guessed:
         yield f'Labs without a crop count as one: {guessed}. If they differ, put crop = "..." in lab.toml.', True
+
+
+def _held_out_overview(held_out: Sequence[Dataset], labs: Sequence[Dataset]) -> Iterator[tuple[str, bool]]:
+    trained = {lab.classes[photo.label].key for lab in labs for photo in lab.on("train")} if held_out else set()
+    for lab in held_out:
+        classes = [lab.classes[label] for label in sorted({photo.label for photo in lab.photos})]
+        remarks = lab.remarks
+        if unknown := [leaf_class.label for leaf_class in classes if leaf_class.key not in trained]:
+            remarks.append(f"No other lab has {some(unknown)} under that name, so those photos count as wrong.")
+        yield f"{lab.name}: takes no part; {len(lab.photos)} test", bool(remarks)
+        for remark in remarks:
+            yield f"  {remark}", True
 
 
 def _require_distinct_names(sites: Sequence[Path]) -> None:

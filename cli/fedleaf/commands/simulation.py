@@ -71,6 +71,9 @@ def simulate(
     config: Config = None,
     start_from: Annotated[Path | None, Option("--from", metavar="RUN", help="Start from its backbones.")] = None,
     alone: Alone = None,
+    hold_out: Annotated[
+        list[str] | None, Option(metavar="LAB", help="Keep one of the folders out, and test the models on it.")
+    ] = None,
     masking: Annotated[bool | None, Option("--masking", help="Sum under masks, as deployed labs do.")] = None,
     local_heads: LocalHeads = None,
     epsilon: Epsilon = None,
@@ -97,6 +100,7 @@ def simulate(
         rounds=rounds,
         seed=seed,
         alone=alone,
+        hold_out=hold_out or None,
         masking=masking,
         local_heads=local_heads,
         epsilon=epsilon,

@@ -1,8 +1,9 @@
 """The settings that only a simulation has: how photos are dealt to labs, who turns up, and which baseline trains."""
 
-from typing import Literal, Self
+from pathlib import PurePath
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
 
 from fedleaf_common.storage.files import Record
 
@@ -20,6 +21,7 @@ class Experiment(Record):
 
     `skew` is Dirichlet's alpha, or with "lacking" the share of classes that each lab lacks.
     `train_per_class` counts a lab's photos on average, validation included. `proximal` is FedProx's mu.
+    `hold_out` names the folders that take no part, and only test the others' models.
     """
 
     labs_per_site: int = Field(1, ge=1, le=255)
@@ -33,6 +35,21 @@ class Experiment(Record):
     dropouts: float = Field(0, ge=0, lt=1)
     method: Baseline = "fedleaf"
     proximal: float = Field(0.1, gt=0, le=1000)
+    hold_out: tuple[str, ...] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_empty_hold_out(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A plan that holds no lab out has the JSON, and so the digest, that every release has given it."""
+        return {key: value for key, value in serialise(self).items() if key != "hold_out" or value}
+
+    @field_validator("hold_out", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        """Take one name or several, in any order, each of which may be a folder's path."""
+        given = value if isinstance(value, list | tuple | set) else [value]
+        if not all(isinstance(name, str | PurePath) and str(name) for name in given):
+            raise ValueError("give the name of a lab's folder, or a list of such names")
+        return sorted({PurePath(name).name or str(name) for name in given})
 
     @field_validator("method", mode="before")
     @classmethod

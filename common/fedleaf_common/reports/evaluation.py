@@ -49,17 +49,26 @@ def evaluate(probabilities: Floats, truth: Integers, labels: Sequence[str], sure
         macro_f1=classification.macro_f1(confusion),
         confusion=confusion.tolist(),
         calibration_error=calibration.calibration_error(probabilities.max(1), right),
-        sure_share=None if sure is None else float(sure.mean()),
-        sure_accuracy=float(right[sure].mean()) if sure is not None and sure.any() else None,
+        **_when_sure(right, sure, np.full(len(truth), True)),
         per_class={
             label: ClassFigures(
                 photos=int(confusion[i].sum()),
                 roc=roc(probabilities[:, i], truth == i),
                 **{name: float(rates[name][i]) for name in rates},
+                **_when_sure(right, sure, truth == i),
             )
             for i, label in enumerate(labels)
         },
     )
+
+
+def _when_sure(right: Flags, sure: Flags | None, among: Flags) -> dict[str, float]:
+    """The sure share of some photos and the accuracy when sure, as far as there are any."""
+    if sure is None or not among.any():
+        return {}
+    answered = sure & among
+    figures = {"sure_share": float(sure[among].mean())}
+    return figures | {"sure_accuracy": float(right[answered].mean())} if answered.any() else figures
 
 
 def roc(scores: Floats, positive: Flags) -> Roc | None:
