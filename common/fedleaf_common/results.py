@@ -19,7 +19,7 @@ from fedleaf_common.updates import UpdateKey
 
 TrainingMode = Literal["federated", "alone"]
 Reason = Literal["better", "too_close", "wanted_classes", "not_compared"]
-Source = Literal["own_photos", "other_labs", "untrained"]
+Source = Literal["own_photos", "other_labs", "untrained", "network"]
 LabState = Literal["enrolled", "invited", "invite expired", "revoked", "withdrawn"]
 Activity = Literal["getting ready", "working", "sending"]
 Fate = Literal["kept", "oversized", "undone", "lost", "skipped"]
@@ -357,6 +357,28 @@ class PooledGain(Record):
         return gain_interval(self.only_federated, self.only_alone, self.photos)
 
 
+class NetworkFigures(Record):
+    """The network's model on some test photos: how often it is right, is sure, and is right when sure."""
+
+    photos: int
+    accuracy: float | None = None
+    sure_share: float | None = None
+    sure_accuracy: float | None = None
+
+
+class NetworkResult(NetworkFigures):
+    """A crop's network model in a simulation, on the test photos of that crop at all `labs` together and at each.
+
+    `file` is its path within the run's folder, if it was written. No lab trained the classes in `untrained`.
+    """
+
+    classes: list[str]
+    untrained: list[str]
+    labs: dict[str, NetworkFigures]
+    file: str | None = None
+    sha256: str | None = None
+
+
 class ModelPromotion(Record):
     """Whether a run's model replaced the lab's current one: the validation photos that each got right."""
 
@@ -371,6 +393,7 @@ class Results(Stored):
 
     `lineage` is that of the shared weights. Results before format 5 have none. `test_sets` lists the labs that
     have the very same test photos, under the first one's name.
+    A simulation has the `network`'s model of each crop, or else the reason in `without_network`.
     """
 
     migrations: ClassVar[Mapping[int, Migration]] = {1: add_round_fates}
@@ -392,6 +415,8 @@ class Results(Stored):
     gain: PooledGain | None = None
     test_sets: dict[str, list[str]] = {}
     hold_out: dict[str, HoldOut] = {}
+    network: dict[str, NetworkResult] = {}
+    without_network: dict[str, str] = {}
 
     def rounds_missed(self, lab: str) -> int:
         """Return the number of rounds that a lab was left out of."""
@@ -435,6 +460,9 @@ class ServerResults(Stored):
 
     `erased` means that a withdrawal has deleted that run's weights. `lineage` is that of the newest weights that the
     server has. `page` is the address of a running server's status page.
+
+    Once the fusion is tuned, there is the pooled `gain` over training alone with its `gain_interval`, or else the
+    reason in `without_gain`.
     """
 
     format: int = 3
@@ -456,6 +484,9 @@ class ServerResults(Stored):
     lineage: Lineage | None = None
     withdrawals: list[Withdrawal] = []
     page: str | None = None
+    gain: PooledGain | None = None
+    gain_interval: tuple[float, float] | None = None
+    without_gain: str | None = None
 
 
 class ComparisonRow(Record):

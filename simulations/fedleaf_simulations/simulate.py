@@ -26,7 +26,7 @@ from fedleaf_server.app import server_app
 from fedleaf_server.checkpoint import Checkpoint, read_history
 from fedleaf_server.federation import Job
 from fedleaf_server.labs.presence import AlwaysPresent
-from fedleaf_simulations import baselines, figures, setup, sites
+from fedleaf_simulations import baselines, figures, network, setup, sites
 from fedleaf_simulations.figures import RoundFigures
 from fedleaf_simulations.request import SimulationRequest
 from fedleaf_simulations.run_folder import RunFolder
@@ -95,7 +95,7 @@ def perform(
                 on_round(figures.of_round(read_history(folder.server).rounds[-1], curves))
 
         _federate(simulation, labs, progress, after_round)
-        results = _collect(simulation, folder)
+        results = network.with_network(_collect(simulation, folder), simulation)
         files.save(folder.results, results)
         if simulation.request.settings.export:
             from fedleaf_common.reports.page import render  # matplotlib, which the rounds need not wait for.

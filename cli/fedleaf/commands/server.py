@@ -10,8 +10,9 @@ from rich.filesize import decimal
 from typer import Argument, Option
 
 from fedleaf.commands import consent, output
-from fedleaf.commands.options import Json, RecipeName, Rounds, Seed, StrategyOptions, group, resumable, typed
+from fedleaf.commands.options import Json, RecipeName, Rounds, Seed, StrategyOptions, Weights, group, resumable, typed
 from fedleaf_common.classes.class_list import read_class_list
+from fedleaf_common.display import one_line
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.lineage import Lineage
 from fedleaf_common.progress import Progress
@@ -137,6 +138,37 @@ def status(
         print(results.model_dump_json(indent=1))
     else:
         output.show_server(results)
+
+
+@app.command()
+def export(
+    folder: Folder,
+    out: Annotated[Path, Option(metavar="FILE", help="The model to write. Its card is written beside it.")],
+    crop: Annotated[
+        str | None, Option(metavar="NAME", help="A crop on the list of classes.  [default: its only one]")
+    ] = None,
+    weights: Weights = None,
+) -> None:
+    """Write the network's model of a crop, for someone who is no lab. It needs no photo."""
+    from fedleaf_client.data.labels.lab_file import UNSPECIFIED
+    from fedleaf_client.export import model_card
+    from fedleaf_client.export.network_plan import of_crop, plan_for
+    from fedleaf_server.deployment.export import agreed_classes, current_model
+
+    server = _open(folder)
+    shared = current_model(server)
+    crop, listed = agreed_classes(server.class_list, crop)
+    plan = plan_for(shared, crop or UNSPECIFIED, listed)
+    model_card.require_replaceable(out)
+    from fedleaf_client.export.network_model import export_alone  # PyTorch, which a refusal need not wait for.
+
+    export_alone(plan, out, weights)
+    run = shared.lineage.runs[-1].number
+    print(one_line(f"Run {run} knows these classes {of_crop(plan.crop)}: {', '.join(plan.classes.values())}."))
+    if lacking := [*plan.untrained.values(), *plan.numbered]:
+        print(one_line(f"The model lacks {', '.join(lacking)}. If labs have photos of those, check the spelling."))
+    output.say(f"Model: {out} ({decimal(out.stat().st_size)})\nCard: {model_card.card_path(out)}")
+    print("Give out the card with it. Both name the labs, and neither can be recalled.")
 
 
 @app.command()

@@ -2,7 +2,8 @@
 
 from fedleaf_common.config.preprocessing import Preparation
 from fedleaf_common.fusion.rules import Fusion
-from fedleaf_common.results import CalibrationInfo, Source, TrainingMode
+from fedleaf_common.lineage import Lineage
+from fedleaf_common.results import CalibrationInfo, PooledGain, Source, SummedScore, TrainingMode
 from fedleaf_common.storage.files import Checksummed, Record
 
 KEY = "fedleaf"
@@ -29,6 +30,24 @@ class Tested(Record):
     accuracy_interval: tuple[float, float]
 
 
+class ModelCard(Record):
+    """What the network's model tells someone who is no lab. It has no `crop` if its labs gave none.
+
+    `run` is the digest of its run's calibration, which no other run has. `validation` and `gain` are summed over the
+    labs, whatever their crops.
+    """
+
+    purpose: str
+    crop: str | None
+    run: str
+    lineage: Lineage
+    calibrating_labs: int
+    validation: SummedScore | None
+    gain: PooledGain | None
+    limits: tuple[str, ...]
+    not_tested: tuple[str, ...]
+
+
 class Checksum(Record):
     """The checksum of a model file. Of the file's first `length` bytes, which are all but its metadata."""
 
@@ -44,7 +63,7 @@ class Metadata(Checksummed):
     The input is the upright RGB photo squeezed to `size` by `size` pixels, as uint8 (photos, size, size, 3). A model
     with a `preparation` takes the photo after that as its input "prepared", instead or as well. A model of format 1 has
     no `safeguards`, and its one output is not calibrated. `telling_background` means that the borders of the lab's
-    photos gave their classes away.
+    photos gave their classes away. Only the network's model has a `card`.
     """
 
     format: int = 4
@@ -63,3 +82,4 @@ class Metadata(Checksummed):
     checksum: Checksum | None = None
     int8: bool = False
     telling_background: bool = False
+    card: ModelCard | None = None

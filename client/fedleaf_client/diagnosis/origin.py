@@ -15,11 +15,12 @@ from fedleaf_client.data.scanning import cache_folder
 from fedleaf_client.diagnosis.metadata import Metadata, Tested
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_common.errors import FedleafError
-from fedleaf_common.results import LabOutcome
+from fedleaf_common.results import LabOutcome, Results
 from fedleaf_common.storage import files
 
 _MODEL_FILE = "model.onnx"
 _OUTCOME_FILE = "outcome.json"
+_RESULTS_FILE = "results.json"
 _PLACES = ("labs/*", "runs/*", "*/labs/*", "*/runs/*")
 """Where models lie, seen from a simulation's folder or a lab's home, and from the folder above either."""
 _WRITTEN_TOGETHER_S = 60
@@ -43,6 +44,7 @@ def find(model: Model, near: Sequence[Path]) -> Path | None:
     """The folder that the model was exported to: RUN/labs/<lab>, or runs/<n> in a lab's home.
 
     It is the one remembered for this file's content, or is found from the model's place and from those `near`.
+    For the network's model it is that of any lab in the same run.
     """
     with suppress(OSError, FedleafError):
         remembered = files.load(_Remembered, _entry(model.path))
@@ -85,6 +87,8 @@ def training(folder: Path | None) -> Training:
 def _candidates(own: Path, near: Sequence[Path]) -> Iterator[Path]:
     if own.parent.name in ("labs", "runs"):
         yield own
+    if own.name == "network":
+        near = [own.parent, *near]
     for place in dict.fromkeys([own, *(path.resolve() for path in near)]):
         for pattern in _PLACES:
             yield from sorted((path.parent for path in place.glob(f"{pattern}/{_OUTCOME_FILE}")), reverse=True)
@@ -95,6 +99,10 @@ def _made(folder: Path, model: Model) -> bool:
     exported = folder / _MODEL_FILE
     outcome = folder / _OUTCOME_FILE
     metadata = model.metadata
+    if metadata.card:
+        run = folder.parent.parent if folder.parent.name == "labs" else folder
+        calibration = files.load(Results, run / _RESULTS_FILE).calibration
+        return calibration is not None and calibration.digest == metadata.card.run
     if not _describes(files.load(LabOutcome, outcome), metadata):
         return False
     if not metadata.safeguards:  # A model of 0.1.0 carries no figures by which to tell it from another season's.

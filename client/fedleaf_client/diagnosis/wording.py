@@ -23,6 +23,7 @@ WARNINGS = {
     ),
     "warning_never_sure": "This model had too few photos to learn how the crop looks, so it is never sure.",
     "warning_background": TELLING_BACKGROUND,
+    "warning_network": "This is the network's model, and no lab's. First check it on plants that you know.",
 }
 
 
@@ -67,8 +68,9 @@ def warning_keys(metadata: Metadata) -> list[str]:
     holds = {
         "warning_generated": metadata.generated,
         "warning_uncalibrated": not metadata.safeguards,
-        "warning_never_sure": metadata.safeguards and not metadata.safeguards.familiar_photos,
+        "warning_never_sure": metadata.safeguards and not (metadata.safeguards.familiar_photos or metadata.card),
         "warning_background": metadata.telling_background,
+        "warning_network": metadata.card,
     }
     return [key for key in WARNINGS if holds[key]]
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedleaf_client.data.dataset import Photo
 from fedleaf_client.diagnosis import model_file
-from fedleaf_client.diagnosis.metadata import OUTPUTS, PREPARED_INPUT, Metadata
+from fedleaf_client.diagnosis.metadata import OUTPUT, OUTPUTS, PREPARED_INPUT, Metadata
 from fedleaf_client.diagnosis.model import Model
 from fedleaf_client.ensemble.members import Ensemble
 from fedleaf_client.export import heat_cells, joining
@@ -22,6 +22,7 @@ from fedleaf_client.imaging.views import View
 from fedleaf_client.models import partial_layers, tracing
 from fedleaf_client.models.backbone import Backbone
 from fedleaf_client.models.trunk_graph import TrunkGraph, giving
+from fedleaf_client.training import trunks
 from fedleaf_client.training.features import FeatureExtractor
 from fedleaf_client.training.trainer import Offsets
 from fedleaf_common.arrays import Floats, Pixels
@@ -53,7 +54,7 @@ class _Modules(NamedTuple):
 
 
 class Exporter:
-    """The writer of labs' models. They share the graphs of their trunks. `tried` have passed the trial export."""
+    """The writer of a run's models. They share the graphs of their trunks. `tried` have passed the trial export."""
 
     def __init__(self) -> None:
         self._trunks: dict[tuple[Backbone, int], tuple[TrunkGraph, onnx.GraphProto]] = {}
@@ -63,8 +64,6 @@ class Exporter:
         """Write the model. Returns the largest gap in probability between it and training, on a few photo files."""
         trainer = ensemble.trainer
         check = [*trainer.dataset.on("test"), *trainer.dataset.on("train")][:_CHECK_PHOTOS]
-        if prepared := graph.transforms.get(PREPARED_INPUT):
-            metadata = metadata.model_copy(update={"preparation": prepared.preparation})
         sides = {name: transform.preparation.size for name, transform in graph.transforms.items()}
         features = [_features(trainer.extractor, graph, tap, check) for tap in graph.taps]
         device = trainer.extractor.hardware.device
@@ -73,14 +72,26 @@ class Exporter:
             blank = [torch.zeros(len(check), sides[tap.input], sides[tap.input], 3) for tap in graph.taps]
             expected = modules.probabilities(blank, features)
         unchecked = path.with_name(f".{path.name}.unchecked")
-        files.write_atomically(unchecked, *model_file.sealed_parts(model, metadata))
+        files.write_atomically(unchecked, *_sealed(model, graph, metadata))
         exported = Model(unchecked)
         gap = float(np.abs(np.stack([exported.probabilities(photo.path) for photo in check]) - expected).max())
         if not gap <= _TOLERANCES[device.type]:
             files.remove(unchecked)
-            raise FedleafError(f"The ONNX model differs from PyTorch by {gap:.2g}. Update onnxruntime and run again.")
+            raise _differs(gap)
         files.replace(unchecked, path)
         return gap
+
+    def export_without_photos(
+        self, path: Path, graph: Graph, answer: OutputModule, offsets: Offsets, metadata: Metadata, device: torch.device
+    ) -> None:
+        """Write a model that belongs to no lab. It is checked against PyTorch on a picture of noise."""
+        pixels = {name: trunks.probe(transform.preparation.size)[None] for name, transform in graph.transforms.items()}
+        model, expected = self.convert(graph, answer, offsets, pixels, device)
+        parts = _sealed(model, graph, metadata)
+        gap = float(np.abs(model_file.session_of(parts[0]).run([OUTPUT], pixels)[0] - expected).max())
+        if not gap <= _TOLERANCES["cpu"]:
+            raise _differs(gap)
+        files.write_atomically(path, *parts)
 
     def convert(
         self, graph: Graph, answer: OutputModule, offsets: Offsets, pixels: Mapping[str, Pixels], device: torch.device
@@ -139,6 +150,17 @@ def _modules_of(graph: Graph, answer: OutputModule, offsets: Offsets, device: to
         everything.eval().cpu()
         with torch.no_grad():
             yield _Modules(branches, head)
+
+
+def _sealed(model: onnx.ModelProto, graph: Graph, metadata: Metadata) -> tuple[bytes, bytes]:
+    """A model file's content. Its metadata says how to make the input "prepared", if the graph has that."""
+    if prepared := graph.transforms.get(PREPARED_INPUT):
+        metadata = metadata.model_copy(update={"preparation": prepared.preparation})
+    return model_file.sealed_parts(model, metadata)
+
+
+def _differs(gap: float) -> FedleafError:
+    return FedleafError(f"The ONNX model differs from PyTorch by {gap:.2g}. Update onnxruntime and run again.")
 
 
 def _features(extractor: FeatureExtractor, graph: Graph, tap: Tap, photos: Sequence[Photo]) -> Tensor:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from fedleaf_common.config.ensemble_spec import SOLVED
 from fedleaf_common.lineage import Lineage
 from fedleaf_common.reports import wording
-from fedleaf_common.results import LabSummary, ServerResults, SummedScore, Withdrawal
+from fedleaf_common.results import LabSummary, PooledGain, ServerResults, SummedScore, Withdrawal
 
 NOT_RECALLED = (
     "What has left the server cannot be recalled: the models and weights that labs hold, invites that carry a model, "
@@ -17,7 +18,15 @@ BROKEN_CIRCLE = (
 
 
 def state(results: ServerResults) -> str:
-    """Return whether the server runs, and how far its run has come."""
+    """Return whether the server runs, how far its run has come, and at its end whether joining helped."""
+    if results.erased or not (results.gain or results.without_gain):
+        return _progress(results)
+    if results.gain:
+        return f"{_progress(results)} {pooled_gain(results.gain)}"
+    return f"{_progress(results)} There is no comparison with training alone: {results.without_gain}."
+
+
+def _progress(results: ServerResults) -> str:
     server = f"The server for {results.address}"
     if not results.run:
         return f"{server} has not been started."
@@ -115,6 +124,26 @@ def with_score(headline: str, score: SummedScore | None) -> str:
     return f"{headline}. Summed validation accuracy {when}: {accuracy} of {score.scored} photos."
 
 
+def validation(score: SummedScore | None) -> str:
+    """Return how the final weights did on the labs' validation photos."""
+    if score is None:
+        return "No validation counts could be summed over the labs."
+    accuracy = wording.percent(_accuracy(score.right, score.scored))
+    return f"The shared model got {accuracy} of the labs' {score.scored} validation photos right, over all their crops."
+
+
+def pooled_gain(gain: PooledGain) -> str:
+    """Return whether joining helped the labs on their own validation photos, and by how much."""
+    low, high = gain.interval
+    verdict = "Joining helped" if low > 0 else "Joining did harm" if high < 0 else "Joining made no clear difference"
+    shared = gain.right / gain.photos
+    return (
+        f"{verdict} on the labs' own photos. Of {gain.photos} validation photos at {gain.labs} labs, the shared model "
+        f"got {wording.percent(shared)} right, and training alone {wording.percent(shared - gain.gain)}: "
+        f"{wording.points(gain.gain)} points (95% interval {wording.points(low)} to {wording.points(high)})."
+    )
+
+
 def cautions(results: ServerResults) -> list[str]:
     """Return what the coordinator should know of the run."""
     lines = [withdrawal(done) for done in results.withdrawals]
@@ -147,7 +176,10 @@ def _steps_for_server(results: ServerResults) -> list[str]:
         origin = starting_point(results.lineage or Lineage())
         return [f"Run `fedleaf server start` to train anew from {origin}, and ask the labs to join again."]
     if results.complete:
-        return ["For the next run, use `fedleaf server start --next-season`."]
+        steps = ["For the next run, use `fedleaf server start --next-season`."]
+        if any(name.endswith(SOLVED) for name in results.shared):
+            steps.append("For a model to give to someone who is no lab, use `fedleaf server export`.")
+        return steps
     return [f"Run `fedleaf server start` to {'resume' if results.run else 'begin'}."]
 
 

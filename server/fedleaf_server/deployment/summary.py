@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from fedleaf_common import identity
 from fedleaf_common.lineage import Lineage
+from fedleaf_common.protocol.messages import Receipt
 from fedleaf_common.results import LabSummary, ServerResults, Traffic
 from fedleaf_common.storage import files
 from fedleaf_server.checkpoint import History
@@ -59,6 +60,9 @@ def summarise(folder: ServerFolder) -> ServerResults:
         lineage=lineage,
         withdrawals=roster.withdrawals,
         page=live.page if live else None,
+        gain=history.gain,
+        gain_interval=history.gain.interval if history.gain else None,
+        without_gain=_why_no_gain(history),
     )
 
 
@@ -78,6 +82,29 @@ def _newest_lineage(runs: list[Run]) -> Lineage:
     """That of the last run, or if it is erased, that of the weights from which the next will start."""
     newest = runs[-1] if runs and not runs[-1].erased else last_complete(runs)
     return newest.lineage if newest else Lineage()
+
+
+def _why_no_gain(history: History) -> str | None:
+    """The reason that a run which has come so far has no pooled gain."""
+    if history.gain or not history.tuning:
+        return None
+    profiles = {lab: enrolled.profile for lab, enrolled in history.labs.items()}
+    if not any(profile.compares for profile in profiles.values()):
+        return "no lab offered one, as with --no-alone or before fedleaf 0.4.0"
+    unable = [
+        lab for lab, profile in profiles.items() if not (profile.compares and _gave_counts(history.receipts.get(lab)))
+    ]
+    why = "counts are summed only within fixed groups of labs, and no group gave a whole and plausible sum"
+    if unable:
+        why += (
+            f". None came from {', '.join(unable)}: a lab gives none if it is absent at the end, has no validation "
+            "photos, or joins with --no-alone or --epsilon"
+        )
+    return why
+
+
+def _gave_counts(receipt: Receipt | None) -> bool:
+    return receipt is not None and receipt.tunes
 
 
 def _local(history: History, lab: str) -> list[str]:
