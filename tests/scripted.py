@@ -51,6 +51,10 @@ class ScriptedLab:
     delivered: messages.Deliver = None
     trained: list = field(default_factory=list)
 
+    @property
+    def adds_classes(self):
+        return self.names_classes
+
     def describe(self, request):
         reach, floor = dict.fromkeys(self.pins, 0.012), self.min_labs if self.masker else 1
         return messages.Profile(

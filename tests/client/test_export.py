@@ -12,10 +12,11 @@ from fedleaf_client.ensemble.members import Ensemble
 from fedleaf_client.export import exporter as export
 from fedleaf_client.export.graph import MemberHeads, graph_of
 from fedleaf_client.export.heat_cells import with_cells
-from fedleaf_client.export.ood_detector import OodDetector
+from fedleaf_client.export.ood_detector import detector_for
 from fedleaf_client.export.outputs import OutputModule
+from fedleaf_client.export.strangeness import ByDistance
 from fedleaf_client.models import tracing
-from fedleaf_client.models.pooling import Pool
+from fedleaf_client.models.pooling import Pool, Statistics
 from fedleaf_client.training.state import TrainingState
 from fedleaf_client.training.trainer import LocalTrainer
 from fedleaf_common.config.recipe import load_recipe
@@ -40,7 +41,7 @@ def exporting(tmp_path_factory):
 
     def write(path, fusion, temperature=0.7):
         graph = graph_of(ensemble, fusion)
-        detector = OodDetector(ensemble, graph)
+        detector = detector_for(ensemble, graph, None)
         metadata = Metadata(
             classes=[ModelClass(label=c.label, folders=c.folders, source="own_photos") for c in lab.classes],
             untrained=[],
@@ -51,7 +52,7 @@ def exporting(tmp_path_factory):
             generated=True,
             safeguards=CalibrationInfo(temperature=temperature, calibration_photos=0, familiar_photos=detector.photos),
         )
-        answer = OutputModule(graph.members, temperature, detector.known, detector.limits)
+        answer = OutputModule(graph.members, temperature, detector.module)
         exporter.export(path, ensemble, graph, answer, metadata)
         return detector
 
@@ -89,13 +90,24 @@ def test_the_hottest_cell_is_where_the_evidence_is(side):
     maps[0, 0, 0, -1] = maps[1, 1, side // 2, 0] = side**2
     pool, answer = (
         Pool(),
-        OutputModule(MemberHeads([torch.nn.Softmax(-1)], soft_vote(1)), 1, None, np.ones(2, np.float32)),
+        OutputModule(MemberHeads([torch.nn.Softmax(-1)], soft_vote(1)), 1, ByDistance(None, np.ones(2, np.float32))),
     )
     with with_cells(pool):
         probabilities, strangeness, heat = answer([pool(maps).view(2, -1, 2)])
     assert [divmod(int(own.argmax()), 7) for own in heat] == [(0, 6), (3, 0)]
     torch.testing.assert_close(probabilities, pool(maps).flatten(1).softmax(1), atol=1e-3, rtol=0)
     assert (strangeness > 1).all()
+
+
+def test_the_cells_of_pooled_statistics_average_to_the_whole_and_show_where_a_map_differs():
+    maps = torch.zeros(1, 2, 14, 14)
+    maps[0, 0, :2, -2:] = 7
+    pool = Statistics()
+    with with_cells(pool):
+        own, *cells = pool(maps)
+    torch.testing.assert_close(own, torch.tensor([1 / 7, 0, 48**0.5 / 7, 0, 7, 0]), atol=1e-3, rtol=0)
+    torch.testing.assert_close(torch.stack(cells)[:, 0].mean(), own[0])
+    assert torch.stack(cells)[:, [0, 2]].argmax(0).tolist() == [6, 6]
 
 
 @pytest.mark.slow

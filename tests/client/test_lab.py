@@ -39,6 +39,8 @@ COUNTS = {
     messages.Review: ("validation",),
     messages.ScoreMembers: ("counts",),
     messages.ScoreFusions: ("counts",),
+    messages.Compare: ("counts",),
+    messages.Calibrate: (),
 }
 
 
@@ -313,3 +315,30 @@ def test_no_reply_tells_whether_a_filter_holds_a_labs_classes(trainer, tmp_path)
         local.append(list(files.load(LabOutcome, server.labs["a"].home / OUTCOME_FILE).local))
     assert replies[0] == replies[1]
     assert local == [[], [MOBILENET]]
+
+
+def test_a_calibration_is_summed_once_and_only_of_delivered_members(server):
+    delivered, _ = server.deliver()
+    question = messages.Calibrate(delivered=delivered, members=[MOBILENET], fusion=soft_vote(1))
+    arrays = [updates.COSTS, updates.REMOTENESS]
+    other = question.model_copy(update={"members": ("other",)})
+    assert refusal(server.contribute, other, arrays=arrays) == Failure.POLICY
+    assert server.total(question, arrays=arrays)[updates.COSTS].min() > 0
+    server.restart(run="next run")
+    server.deliver()
+    assert refusal(server.contribute, question, arrays=arrays) == Failure.REPEATED
+
+
+def test_a_lab_that_does_not_train_alone_adds_no_zeros_to_a_comparison(server):
+    delivered, _ = server.deliver()
+    tuning = Tuning(trials=[], chosen="", exchanges=0, candidates=0, left_out={})
+    assert refusal(server.contribute, messages.Compare(delivered=delivered, tuning=tuning)) == Failure.POLICY
+
+
+def test_a_solved_member_never_gives_the_same_answer_to_two_questions(trainer, tmp_path):
+    recipe = Recipe(members=[{"backbone": MOBILENET, "size": 64, "solved": True}])
+    solver = LocalTrainer(trainer.dataset, support.extractor(recipe, tmp_path)).solver(f"{MOBILENET}.solved", {})
+    assert (solver.survey(1, 1) == solver.survey(1, 1)).all() and (solver.survey(1, 1) != solver.survey(2, 1)).any()
+    start = np.zeros_like(solver.alone())
+    first, again, second = (solver.step(start, round_number).change for round_number in (1, 1, 2))
+    assert (first == again).all() and np.linalg.norm(first - second) > 0.03 * np.linalg.norm(first)

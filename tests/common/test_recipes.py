@@ -13,7 +13,7 @@ def read(tmp_path, text):
 
 
 def test_every_built_in_recipe_survives_the_trip_to_a_lab():
-    assert list(built_in()) == ["cassava", "default", "groundnut", "jasmine", "jute", "plantifydr"]
+    assert list(built_in()) == ["cassava", "default", "fast", "groundnut", "jasmine", "jute", "plantifydr", "tuned"]
     for recipe in map(load_recipe, built_in()):
         assert Recipe.model_validate_json(recipe.model_dump_json()) == recipe
 
@@ -47,7 +47,7 @@ def test_choices_may_be_typed_in_any_case(tmp_path):
 
 
 def test_a_lab_carries_the_common_members_only_beside_another_recipe():
-    default, jute = load_recipe("default"), load_recipe("jute")
+    default, jute = load_recipe("tuned"), load_recipe("jute")
     assert spec_for(jute, jute).members == ["concatenated"]
     mixed = spec_for(jute, default)
     assert mixed.members == [*default.backbones, OWN]
@@ -57,3 +57,29 @@ def test_a_lab_carries_the_common_members_only_beside_another_recipe():
     filtered = Recipe(members=default.members, preprocess=[{"stage": "clahe"}])
     assert all(name.endswith(".own") for name in spec_for(filtered, default).own_backbones)
     assert spec_for(load_recipe("cassava"), jute).members == [*jute.backbones, OWN]
+
+
+def test_tuned_is_the_default_of_earlier_releases_with_the_same_digest():
+    tuned = load_recipe("tuned")
+    assert tuned.digest == "7fcaa8f6be9d82cb1efe3bf546a7416e8e54c6e62b8f6bfad2becc23648ec6fd"
+    assert tuned.rounds == 16
+
+
+@pytest.mark.parametrize(
+    ("keys", "problem"),
+    [
+        ('joined = [{ backbone = "resnet18" }]', "joined needs solved"),
+        ("solved = true\nmax_weights = 500_000", "trains no tail"),
+        ("solved = true\nsolved_rounds = 2", "solved_rounds without solved"),
+        ('solved = true\n[head]\nkind = "dense"', "a solved member needs"),
+    ],
+)
+def test_keys_that_do_not_go_with_a_solved_member_are_named(tmp_path, keys, problem):
+    with pytest.raises(FedleafError, match=problem):
+        read(tmp_path, MEMBER + keys)
+
+
+def test_a_solved_member_is_carried_beside_another_recipe_under_a_name_of_its_own():
+    fast, jute = load_recipe("fast"), load_recipe("jute")
+    assert spec_for(jute, fast).members == [f"{fast.members[0].backbone}.solved", OWN]
+    assert spec_for(Recipe(members=load_recipe("default").members[:1]), load_recipe("default")).common is None
