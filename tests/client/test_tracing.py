@@ -24,6 +24,7 @@ class Head(nn.Module):
 @pytest.fixture
 def traces(monkeypatch):
     made = []
+    monkeypatch.setattr(tracing, "_by_torchscript", None)  # Only its successor leaves sizes open.
     trace = tracing._trace
     monkeypatch.setattr(tracing, "_trace", lambda *given, **options: made.append(1) or trace(*given, **options))
     monkeypatch.setattr(tracing, "_traces", {})

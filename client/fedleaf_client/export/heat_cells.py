@@ -35,11 +35,11 @@ def _by_cell(pool: Pool, maps: Tensor, pooled: Tensor) -> Tensor:
         return torch.cat([spread, maximum[:, None].expand(-1, CELLS, -1)], 2)
     if isinstance(pool, TokenStatistics):
         token, mean, _ = pooled.chunk(3, 1)
-        side = round((maps.shape[1] - pool.prefix) ** 0.5)
+        side = round((int(maps.shape[1]) - pool.prefix) ** 0.5)
         spread = _cell_spread(pool.standardised(maps)[:, pool.prefix :], mean, side, side)
         return torch.cat([token[:, None].expand(-1, CELLS, -1), spread], 2)
     if isinstance(pool, TokenPool):
-        side = round((maps.shape[1] - pool.prefix) ** 0.5)
+        side = round((int(maps.shape[1]) - pool.prefix) ** 0.5)
         return torch.cat([maps[:, :1].expand(-1, CELLS, -1), _cell_means(maps[:, pool.prefix :], side, side)], 2)
     return _cell_means(maps.flatten(2).transpose(1, 2), *maps.shape[2:])[..., None, None]
 

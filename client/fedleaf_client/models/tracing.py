@@ -6,11 +6,12 @@ the user's cache folder, in later ones.
 
 import gc
 import hashlib
+import io
 import itertools
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -97,7 +98,59 @@ def _weights_of(module: nn.Module) -> dict[str, Tensor]:
 def _trace(
     module: nn.Module, example: Mapping[str, Tensor], outputs: Sequence[str], *, resizable: bool
 ) -> onnx.GraphProto:
-    """The graph of a module, with its weights among its inputs."""
+    """The graph of a module, with its weights among its inputs.
+
+    PyTorch's TorchScript exporter is ten times as fast as its successor, which serves where that one fails or is gone.
+    """
+    with suppress(Exception):
+        return _by_torchscript(module, example, outputs)
+    return _by_torch_export(module, example, outputs, resizable=resizable)
+
+
+def _by_torchscript(module: nn.Module, example: Mapping[str, Tensor], outputs: Sequence[str]) -> onnx.GraphProto:
+    weights = _weights_of(module)
+    device = next(iter(weights.values())).device
+    inputs = [torch.zeros(tensor.shape, dtype=tensor.dtype, device=device) for tensor in example.values()]
+    file: Any = io.BytesIO()
+    with _quietly(), torch.no_grad():
+        results = module(inputs)
+        torch.onnx.export(
+            module,
+            (inputs,),
+            file,
+            input_names=list(example),
+            output_names=list(outputs),
+            dynamic_axes={name: {0: "count"} for name in (*example, *outputs)},
+            opset_version=_OPSET,
+            dynamo=False,
+            export_params=False,
+            do_constant_folding=False,
+            training=torch.onnx.TrainingMode.PRESERVE,
+        )
+    graph = onnx.load_from_string(file.getvalue()).graph
+    stored = module.state_dict(keep_vars=True)
+    first_names = {id(weight): _WEIGHTS + name for name, weight in weights.items()}
+    renamed = {name: first_names[id(weight)] for name, weight in stored.items()}
+    for node in graph.node:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+    for ports, tensors in (
+        (graph.input, dict(zip(example, inputs, strict=True))),
+        (graph.output, dict(zip(outputs, results, strict=True))),
+    ):
+        del ports[:]
+        ports.extend(_port(name, tensor, ["count", *tensor.shape[1:]]) for name, tensor in tensors.items())
+    graph.input.extend(_port(_WEIGHTS + name, weight, weight.shape) for name, weight in weights.items())
+    return graph
+
+
+def _port(name: str, like: Tensor, shape: Sequence[int | str]) -> onnx.ValueInfoProto:
+    kind = helper.np_dtype_to_tensor_dtype(torch.empty(0, dtype=like.dtype).numpy().dtype)
+    return helper.make_tensor_value_info(name, kind, list(shape))
+
+
+def _by_torch_export(
+    module: nn.Module, example: Mapping[str, Tensor], outputs: Sequence[str], *, resizable: bool
+) -> onnx.GraphProto:
     import onnxscript.optimizer  # Only a first run needs it.
 
     weights = _weights_of(module)
