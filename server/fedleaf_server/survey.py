@@ -1,4 +1,4 @@
-"""Before the first round of a solved member: the mean and the deviation of its features, over all labs together."""
+"""Before the first round of a solved member: the centre and the scale of its features, over all labs together."""
 
 from collections.abc import Collection
 from functools import partial
@@ -38,7 +38,8 @@ def standardise(federation: Federation) -> None:
 def _query(federation: Federation, request: messages.Survey, without: Collection[str]) -> Query:
     history = federation.history
     groups = {moments.array_name(name): history.holders(UpdateKey("solution", name)) for name in request.pins}
-    layout: Layout = {moments.array_name(name): (np.int64, (history.pins[name].moments.stop,)) for name in request.pins}
+    widths = {name: history.pins[name].moments.stop // 2 for name in request.pins}
+    layout: Layout = {moments.array_name(name): (np.int64, (moments.size(width),)) for name, width in widths.items()}
     labs = (set[str]().union(*groups.values()) & set(federation.enrolled_labs())) - set(without)
     questions = dict.fromkeys(quorum.in_circle_order(federation, labs), request)
     return Query(request.label, questions, layout, layout.keys(), groups, min(federation.presence.quorum, len(labs)))

@@ -12,15 +12,21 @@ from fedleaf_common.fusion.rules import soft_vote
 RNG = np.random.default_rng(0)
 
 
-def test_summed_moments_are_those_of_the_labs_together_by_their_weights():
-    small, large = RNG.normal(3, 2, (50, 4)), RNG.normal(-1, 1, (50, 4))
-    mean, log_deviation = np.split(moments.standardisation(moments.encode(small, 1) + moments.encode(large, 2), 3), 2)
-    together = np.concatenate([small, large, large])
-    np.testing.assert_allclose(mean, together.mean(0), rtol=1e-4)
-    np.testing.assert_allclose(np.exp(log_deviation), together.std(0), rtol=1e-3)
+def test_summed_moments_centre_the_labs_together_and_favour_features_that_tell_classes_apart():
+    labels = np.arange(400) % 2
+    small, large = (RNG.normal(centre, 1, (400, 3)) * [1, 1, 50] + np.outer(labels, [8, 0, 0]) for centre in (1, 0.8))
+    total = moments.encode(small, labels, 1) + moments.encode(large, labels, 2)
+    mean, log_scale = np.split(moments.standardisation(total, 3), 2)
+    standard = (np.concatenate([small, large, large]) - mean) / np.exp(log_scale)
+    np.testing.assert_allclose(standard.mean(0), 0, atol=1e-4)
+    assert standard.var(0).mean() == pytest.approx(1, rel=0.01)
+    telling, plain, wide = standard.var(0)
+    assert telling > 5 * plain and wide == pytest.approx(plain, rel=0.05)
 
 
-@pytest.mark.parametrize("total", [moments.encode(np.zeros((2, 3)), 1), np.full(6, -(2**63)), np.full(6, 2**63 - 1)])
+@pytest.mark.parametrize(
+    "total", [moments.encode(np.zeros((2, 3)), np.arange(2), 1), np.full(9, -(2**63)), np.full(9, 2**63 - 1)]
+)
 def test_constant_features_and_false_totals_give_moments_that_can_travel(total):
     assert np.isfinite(moments.standardisation(total, 1).astype(np.float16)).all()
 

@@ -19,7 +19,7 @@ _MEANINGS = {
     "query.describe": "the lab's coarse weight, backbones and settings",
     "query.open": "fresh public keys for one masked sum",
     "query.share": "shares of this sum's secrets, sealed for each peer",
-    "query.survey": "the mean and mean square of each feature of a solved member",
+    "query.survey": "the mean and the spread of each feature of a solved member",
     "train.round": "the change to the shared weights, a filter of classes, and a validation count",
     "query.confirm": "a signature on the list of labs in the sum",
     "query.unmask": "shares that let the server unmask the total",

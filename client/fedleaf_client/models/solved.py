@@ -20,12 +20,14 @@ from fedleaf_common.arrays import Floats
 from fedleaf_common.classes import names
 from fedleaf_common.config.recipe import MemberRecipe
 
-SHARPNESS = 7.0
+SHARPNESS = 8.0
 """The logit of a class whose anchor the projection gives exactly."""
 
 _DOUBT = 2.0
 """How much a weak best score adds to remoteness. Other crops, shot alike, are often imitated well but score low."""
 _HEAD_RIDGE = 0.01
+_LONGEST = 1.3
+"""The length to which an odd picture's features are cut, so that it neither scores high nor sways a fit."""
 
 
 class SolvedModel(MemberModel):
@@ -39,7 +41,7 @@ class SolvedModel(MemberModel):
         with torch.no_grad():
             widths = [[row.shape[1] for row in one.eval()(torch.zeros(2, 3, one.size, one.size))] for one in pooled]
         trunk = nn.Sequential(_Joined(pooled)).requires_grad_(False)
-        tail = nn.Sequential(_Standardise(sum(map(sum, widths))))
+        tail = nn.Sequential(_Standardise(widths))
         super().__init__(families.Cut(trunk, tail, (0, 0, 0), (1, 1, 1)), member.side)
         self.deepest = slice(sum(widths[0][:-1]), sum(widths[0]))
         self.familiarity = nn.Linear(widths[0][-1], names.CROP_WIDTH)
@@ -83,7 +85,7 @@ def remoteness_of(errors: Tensor, scores: Tensor) -> Tensor:
 
 def deepest_features(embedding: Tensor, deepest: slice) -> Tensor:
     """The features that familiarity is judged on, at unit length."""
-    return _unit(embedding[:, deepest])
+    return embedding[:, deepest] / _length(embedding[:, deepest])
 
 
 def crop_matrices(crops: Sequence[str], like: Tensor) -> Tensor:
@@ -147,16 +149,26 @@ class _Joined(nn.Module):
 
 
 class _Standardise(nn.Module):
-    """Each feature less its mean and over its deviation, and then each photo's at unit length."""
+    """Each feature less its mean and over its scale, so that a photo's have a length of about 1.
 
-    def __init__(self, width: int) -> None:
+    A backbone counts by its number of features, and each of its stages alike: early ones are narrow, but see colour
+    and texture. `widths` has the features of each stage of each backbone.
+    """
+
+    shares: Tensor
+
+    def __init__(self, widths: Sequence[Sequence[int]]) -> None:
         super().__init__()
-        self.mean = nn.Parameter(torch.zeros(width))
-        self.log_deviation = nn.Parameter(torch.zeros(width))
+        total = sum(map(sum, widths))
+        shares = [torch.full((width,), sum(own) / (total * len(own) * width)) for own in widths for width in own]
+        self.register_buffer("shares", torch.cat(shares))
+        self.mean = nn.Parameter(torch.zeros(total))
+        self.log_scale = nn.Parameter(torch.zeros(total))
 
     def forward(self, features: Tensor) -> Tensor:
-        return _unit((features - self.mean) * (-self.log_deviation).exp())
+        rows = (features - self.mean) * ((-self.log_scale).exp() * self.shares.sqrt())
+        return rows / (_length(rows) / _LONGEST).clamp(min=1)
 
 
-def _unit(rows: Tensor) -> Tensor:
-    return rows / (rows.square().sum(1, keepdim=True) + 1e-12).sqrt()
+def _length(rows: Tensor) -> Tensor:
+    return (rows.square().sum(1, keepdim=True) + 1e-12).sqrt()

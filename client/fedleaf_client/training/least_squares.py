@@ -9,7 +9,7 @@ BLOCK = 2048
 """The most photos that are solved by their products with each other. More are taken in blocks of this many."""
 
 _CONSTANT = 0.5
-"""The feature that stands for the bias, beside others whose length together is 1."""
+"""The feature that stands for the bias, beside others whose length together is about 1."""
 
 
 class LeastSquares:

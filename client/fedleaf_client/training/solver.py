@@ -19,8 +19,8 @@ from fedleaf_common import moments
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.seeds import derive_seed
 
-_RIDGE = 0.3
-_RIDGE_PHOTOS = 300
+_RIDGE = 0.5
+_RIDGE_PHOTOS = 500
 """Beyond so many photos a step's ridge grows with them. Few rounds would otherwise fit every wrong label."""
 _ALONE_RIDGES = (0.03, 0.1, 0.3, 1.0, 3.0)
 _FAMILIARITY_RIDGE_PER_PHOTO = 0.01
@@ -72,7 +72,7 @@ class Solver:
         """The lab's term in the sum of moments. It rests on a secret draw of photos, so no two sums cancel exactly."""
         drawn = self._secret_rng("survey", number).permutation(len(self.photos))
         count = min(round(_SURVEYED_SHARE * len(drawn)), BLOCK)
-        return moments.encode(self._features([self.photos[place] for place in drawn[:count]]).cpu().numpy(), weight)
+        return self._moments([self.photos[place] for place in drawn[:count]], weight)
 
     def step(self, offset: Floats, round_number: int | None = None) -> Fit:
         """One proximal step from an offset. In a round, each photo counts secretly a little more or less than once.
@@ -143,8 +143,12 @@ class Solver:
         pin = self.extractor.backbones[self.name].pin
         start = np.zeros(pin.length, np.float32)
         sample = self.photos[:: -(-len(self.photos) // BLOCK)]
-        start[pin.moments] = moments.standardisation(moments.encode(self._features(sample).cpu().numpy(), 1), 1)
+        start[pin.moments] = moments.standardisation(self._moments(sample, 1), 1)
         return start
+
+    def _moments(self, photos: Sequence[Photo], weight: int) -> Integers:
+        labels = np.array([photo.label for photo in photos])
+        return moments.encode(self._features(photos).cpu().numpy(), labels, weight)
 
     def _best_ridge(self, start: Floats, problem: _Problem) -> float:
         """The ridge with the least error: on each training photo left out in turn, or on a large lab's validation."""

@@ -100,7 +100,7 @@ class BackboneSpec(Record):
 
     @property
     def moments(self) -> slice:
-        """Where a solved member's means and deviations lie in that vector. A survey sets them, and no round."""
+        """Where a solved member's means and scales lie in that vector. A survey sets them, and no round."""
         return slice(0, self.parts["solution"].start)
 
     @property
@@ -156,7 +156,7 @@ class Profile(Reply):
 class Contribution(Reply):
     """A lab's terms in a sum, masked in a deployment. `updates` holds the arrays' names.
 
-    moments/<backbone>: the means and mean squares of a solved member's features (int64; see `moments`).
+    moments/<backbone>: the mean and the spread of each of a solved member's features (int64; see `moments`).
     tail/, projection/ or solution/<backbone>: the clipped change to that part (int16; see `updates`).
     energy/<any of those>: the squared length of that change (int64).
     trained: the Bloom filter of the classes trained (int16; see `names.sketch`).
