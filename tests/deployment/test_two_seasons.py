@@ -3,26 +3,31 @@
 import hashlib
 import json
 import os
+import re
 import signal
 import stat
 import sys
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import fedleaf
+from fedleaf_client.diagnosis import origin
 from fedleaf_client.privacy.ledger import Ledger
+from fedleaf_common.classes.class_list import read_class_list
 from fedleaf_server.checkpoint import Checkpoint
 from processes import Site
-from support import CLASSES, MOBILENET, RESNET, cli, make_lab, run, small_recipe
+from support import CLASSES, MOBILENET, RESNET, cli, command, make_lab, run, small_recipe
 
 pytestmark = pytest.mark.slow
 
 LABS = {"east": CLASSES[:3], "north": CLASSES[1:], "west": CLASSES}
 ROUNDS = 5
+SOLVED = f"{MOBILENET}.solved"
 
 
 def digest(path):
@@ -37,6 +42,15 @@ def listening(pid):
             sockets.add(str(descriptor.readlink()))
     rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
     return [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+
+
+@pytest.fixture(scope="module")
+def recipe(tmp_path_factory):
+    """A solved member beside one whose tail trains, as in the default recipe."""
+    path = tmp_path_factory.mktemp("recipe") / "both.toml"
+    member = f'[[members]]\nbackbone = "{MOBILENET}"\nsize = 64\n'
+    path.write_text(f"{member}solved = true\n{member}")
+    return str(path)
 
 
 @pytest.fixture(scope="module")
@@ -74,9 +88,14 @@ def first(tmp_path_factory, recipe):
         yield seen
 
 
-def test_the_labs_end_with_the_simulations_models_despite_the_kills(first, recipe):
+@pytest.fixture(scope="module")
+def simulated(first, recipe):
+    root = first.site.root
+    return run([root / lab for lab in LABS], root / "simulated", recipe, rounds=ROUNDS, seed=7)
+
+
+def test_the_labs_end_with_the_simulations_models_despite_the_kills(first, simulated):
     site = first.site
-    simulated = run([site.root / lab for lab in LABS], site.root / "simulated", recipe, rounds=ROUNDS, seed=7)
     for lab in LABS:
         assert digest(site.home(lab) / "runs/001/model.onnx") == digest(site.root / f"simulated/labs/{lab}/model.onnx")
         assert first.results[lab]["labs"][lab]["test"] == simulated.labs[lab].test.model_dump(mode="json")
@@ -86,6 +105,22 @@ def test_the_labs_end_with_the_simulations_models_despite_the_kills(first, recip
     ]
     assert "resuming after round" in first.server_output
     assert "SuperLink stopped. Starting it again" in first.server_output
+
+
+def test_the_server_exports_the_simulations_network_model_and_reports_its_gain(first, simulated):
+    site = first.site
+    out = site.root / "given" / "network.onnx"
+    mended = site.root / "mended.csv"
+    mended.write_text((site.root / "agreed.csv").read_text().replace("goldan", "golden"))
+    site.server.publish(read_class_list(mended))
+    site.spawn(command("server", "export", site.server.path, "--crop", "testcrop", "--out", out)).ends()
+    assert digest(out) == digest(site.root / "simulated/network/testcrop.onnx")
+    model = fedleaf.load(out)
+    assert sorted(model.labels) == sorted(CLASSES)
+    with chdir(site.home("west")), patch.dict(os.environ, FEDLEAF_CACHE=str(site.root / "no-cache")):
+        assert origin.find(model, near=[Path.cwd()]) == site.home("west") / "runs/001"
+    assert first.summary.gain == simulated.gain
+    assert f"Of {simulated.gain.photos} validation photos at 3 labs" in (site.server.path / "report.html").read_text()
 
 
 def test_a_lab_listens_nowhere_and_the_link_and_the_status_page_only_on_loopback(first):
@@ -113,7 +148,8 @@ def test_status_shows_a_running_federation(first):
 
 
 def test_a_round_costs_at_most_2_1_bytes_a_weight_each_way(first):
-    weights = Checkpoint.load(first.site.server.runs / "001").history.pins[MOBILENET].length
+    pins = Checkpoint.load(first.site.server.runs / "001").history.pins.values()
+    weights = sum(span.stop - span.start for pin in pins for span in pin.parts.values())
     for lab, results in first.results.items():
         for way in ("upload", "download"):
             assert 2 < results["labs"][lab][f"{way}_bytes_per_round"] / weights <= 2.1
@@ -201,9 +237,9 @@ def test_the_reports_show_the_work_of_a_revoked_lab_in_both_seasons(second):
 
 def test_a_backbone_that_one_lab_holds_stays_local_and_both_reports_say_so(second):
     home = second.site.home("south")
-    assert fedleaf.load(home / "model.onnx").metadata.backbones == (MOBILENET, RESNET)
+    assert fedleaf.load(home / "model.onnx").metadata.backbones == (SOLVED, MOBILENET, RESNET)
     for report in (home / "report.html", second.site.server.path / "report.html"):
-        assert f"stayed local: {RESNET}" in report.read_text()
+        assert re.search(f"stayed local: [^<]*{RESNET}", report.read_text())
     tested = second.site.results("south")["labs"]["south"]["test"]["federated"]
     assert (
         fedleaf.evaluate(fedleaf.load(home / "model.onnx"), second.site.root / "south").confusion == tested["confusion"]
