@@ -11,6 +11,7 @@ from fedleaf_client.export.exporter import Exporter
 from fedleaf_client.export.trial import require_exportable
 from fedleaf_client.lab import Lab
 from fedleaf_client.privacy.masking import Accept, Masker
+from fedleaf_client.privacy.uncounted import uncounted
 from fedleaf_client.training.features import BackbonePool, FeatureExtractor
 from fedleaf_client.training.hooks import TrainingHook
 from fedleaf_client.training.trainer import LocalTrainer
@@ -24,10 +25,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Masking:
-    """How a lab masks its values. `run_id` binds the masks to one run, and `accept` picks the peers' keys to trust."""
+    """How a lab masks its values. `run_id` binds the masks to one run, and `accept` picks the peers' keys to trust.
+
+    `gone` are the keys of the peers that had left for good when the run began.
+    """
 
     run_id: str
     accept: Accept
+    gone: Sequence[str] = ()
 
 
 def build_trainer(
@@ -59,7 +64,9 @@ def build_lab(
     """The second step: the lab as its files stand. `home` keeps its key and budget, and `folder` this run's files."""
     masker = None
     if masking:
-        masker = masker_for(trainer, masking.run_id, home=home, min_labs=min_labs, accept=masking.accept)
+        masker = masker_for(
+            trainer, masking.run_id, home=home, min_labs=min_labs, accept=masking.accept, gone=masking.gone
+        )
     return Lab(
         trainer,
         folder,
@@ -96,11 +103,20 @@ def fill_cache(labs: Sequence[Lab], progress: Progress, *, test_photos: bool) ->
             extractor.prepare(views, advance)
 
 
-def masker_for(trainer: LocalTrainer, run: str, *, home: Path, min_labs: int, accept: Accept) -> Masker:
-    """The lab's masker. It may change circles when its counts change: with new photos, or in each run if noisy."""
+def masker_for(
+    trainer: LocalTrainer, run: str, *, home: Path, min_labs: int, accept: Accept, gone: Sequence[str] = ()
+) -> Masker:
+    """The lab's masker. It may change circles when its counts change.
+
+    They do with new photos, in each run if noisy, and when a peer has `gone`: the trainer then leaves some unscored.
+    """
     plan = trainer.extractor.plan
-    counted = trainer.validation or trainer.dataset.on("train")
-    basis = run if plan.epsilon else hashlib.sha256("".join(photo.digest for photo in counted).encode()).hexdigest()
+    basis = run
+    if not plan.epsilon:
+        scored = [photo.digest for photo in trainer.validation or trainer.stand_ins]
+        trainer.leave_unscored(uncounted(home, scored, gone))
+        counted = [photo.digest for photo in trainer.validation or trainer.dataset.on("train")]
+        basis = hashlib.sha256("".join([*counted, *gone]).encode()).hexdigest()
     lab = trainer.dataset.name
     return Masker(home, lab=lab, run_id=run, seed=plan.seed, basis=basis, min_labs=min_labs, accept=accept)
 

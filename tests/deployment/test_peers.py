@@ -86,6 +86,11 @@ def test_with_only_trusted_peers_a_lab_offers_itself_to_none_that_it_has_not_ver
     assert "distrusted: east, false, south." in fedleaf(*command, "--only-trusted-peers")[0]
     fedleaf("client", "trust", home.path, "south", identity.fingerprint(KEYS["south"]))
     assert "distrusted: east, false." in fedleaf(*command)[0], "the home remembers the option"
+    standing = standing.model_copy(update={"gone": (KEYS["south"],), "begun": True})
+    assert "distrusted: east, false." in fedleaf(*command)[0], "a run that has begun keeps its peers and photos"
+    standing = standing.model_copy(update={"begun": False})
+    assert "distrusted: east, false, south." in fedleaf(*command)[0]
+    assert (home.path / "uncounted.json").exists()
 
 
 def test_peers_pinned_under_format_1_stay_accepted(home):
@@ -101,3 +106,7 @@ def test_join_says_what_a_published_class_list_and_false_labs_give_away():
     assert "class list" not in said(local_heads=True)
     assert "With two false or colluding labs" in said()
     assert "With one false or colluding lab" in said(allow_two_labs=True)
+    for fact in ("features", "a given photo was trained on", "guessed crop", "this lab's own figure"):
+        assert fact in said() and fact not in said(local_heads=True) + said(epsilon=4)
+    for settings in ({}, {"local_heads": True}, {"epsilon": 4}):
+        assert "can export the network's model" in said(**settings) and "client leave" in said(**settings)

@@ -125,7 +125,7 @@ def test_a_stored_sum_with_the_labs_update_is_deleted_and_never_asked_for_again(
     assert ([summary.fate for summary in history.rounds], list(history.work)) == (["lost", "kept"], ["a", "b", "c"])
 
 
-def test_the_rerun_has_a_seed_that_labs_accept_and_no_counts_that_would_expose_the_leaver(site):
+def test_the_rerun_has_a_seed_that_labs_accept_and_labs_that_count_the_same_photos_give_no_counts(site):
     erased = choose_run(site.server.runs, StartOptions(rounds=1, seed=7))
     assert masked(site, erased, labs_named("abcd")).coordinate(rounds=1).history.rounds[0].counted == list("abcd")
     withdrawal.withdraw(site.server, "d")

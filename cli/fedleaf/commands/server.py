@@ -202,7 +202,7 @@ def withdraw(folder: Folder, lab: LabName, yes: consent.Yes = False) -> None:
         if len(server.roster.read().keys) < MIN_LABS:
             print("Fewer than three labs are left. Invite another, or let two join with --allow-two-labs.")
     if done.erased:
-        print(f"{server_wording.NOT_RECALLED}\n{server_wording.BROKEN_CIRCLE}")
+        print(f"{server_wording.NOT_RECALLED}\n{server_wording.AFTER_LEAVING}")
 
 
 @app.command()

@@ -38,7 +38,10 @@ def prepare(
     home: Home, current: Season, standing: LabStatus, dataset: Dataset, settings: LabSettings, progress: Progress
 ) -> ClientApp:
     """Build the lab and return its ClientApp. Everything slow happens here, before the lab goes online."""
-    lab = _build(home, current, standing, dataset, settings, progress, begun=standing.begun or current.has_trained)
+    begun = standing.begun or current.has_trained
+    if not begun:  # A run keeps to the validation photos that it began with.
+        home.peers.part_from(standing.gone, progress)
+    lab = _build(home, current, standing, dataset, settings, progress, begun=begun)
     hardware = lab.trainer.extractor.hardware
     progress.note(f"Ready on {hardware}. The rounds ({standing.briefing.rounds}) begin when enough labs are there.")
     return client_app(lambda context: lab, narrate=True)
@@ -97,7 +100,7 @@ def _build(
         folder=current.folder,
         run_id=briefing.run_id,
         min_labs=settings.min_labs,
-        masking=build.Masking(briefing.digest, accept),
+        masking=build.Masking(briefing.digest, accept, home.peers.read().gone),
         exporter=Exporter(),
         on_finish=partial(_record, home, current, extractor, run, photos, progress),
     )

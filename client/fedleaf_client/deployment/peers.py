@@ -1,7 +1,7 @@
 """The peers' keys that a lab has pinned. A changed key is used only after someone at the lab accepts it."""
 
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,14 +18,16 @@ class PeerKeys(files.Checksummed, frozen=False):
     """The keys that the lab has accepted, and those `waiting`, which the server gave and the lab has not accepted.
 
     `unverified` names the peers that were pinned on the server's word alone. `verifies` means that someone at the lab
-    has confirmed a fingerprint, after which no peer is pinned in that way.
+    has confirmed a fingerprint, after which no peer is pinned in that way. `gone` holds the pinned keys that the server
+    has said to be shut out for good.
     """
 
-    format: int = 2
+    format: int = 3
     pinned: dict[str, str] = {}
     waiting: dict[str, str] = {}
     unverified: list[str] = []
     verifies: bool = False
+    gone: list[str] = []
 
 
 class Peers:
@@ -59,7 +61,21 @@ class Peers:
                         f"Peer {lab} has a key that this lab has not accepted: {identity.fingerprint(key)}. "
                         "Ask that lab for its fingerprint, then run `fedleaf client trust HOME LAB FINGERPRINT`."
                     )
-        return {lab: key for lab, key in offered.items() if peers.pinned.get(lab) == key}
+        return {lab: key for lab, key in offered.items() if peers.pinned.get(lab) == key and key not in peers.gone}
+
+    def part_from(self, gone: Collection[str], progress: Progress) -> None:
+        """Never again accept those of these keys that are pinned.
+
+        A lab changes circles when a peer has gone. A server that only claims so loses that peer all the same.
+        """
+        with self._edit() as peers:
+            for lab, key in peers.pinned.items():
+                if key in gone and key not in peers.gone:
+                    peers.gone.append(key)
+                    progress.note(
+                        f"The server has shut out the key of {lab}, so this lab is never summed with it again. To hide "
+                        "that peer's part in earlier totals, it now leaves some validation photos unscored."
+                    )
 
     def trust(self, name: str, fingerprint: str) -> str:
         """Pin the key with this fingerprint, among those seen under this name in any spelling. Returns its lab."""
@@ -78,6 +94,8 @@ class Peers:
                     "mistakes. If it is right, the key is not theirs: tell the coordinator and the other labs."
                 )
             lab, key = matching[0]
+            if key in peers.gone:
+                raise FedleafError(f"The server has shut that key out for good. {lab} needs a new home and invite.")
             peers.pinned[lab] = key
             if peers.waiting.get(lab) == key:
                 del peers.waiting[lab]

@@ -16,7 +16,6 @@ from fedleaf_common.storage import files
 _LOGITS = "validation_logits"
 _HEADS = "heads"
 _OFFSETS = "offsets/"
-_STAND_INS = 100
 
 
 class _Log(files.Stored, frozen=False):
@@ -98,8 +97,7 @@ class TrainingState:
         """
         trainer = self._trainer
         log = self.log
-        stand_ins = [] if trainer.extractor.plan.epsilon else trainer.dataset.on("train")[:_STAND_INS]
-        photos = trainer.validation or stand_ins
+        photos = trainer.validation or trainer.stand_ins
         log.score = 0, 0
         if not photos or not trainer.has_learned(offsets):
             return

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
@@ -35,6 +35,7 @@ Heads = dict[str, Floats]
 
 _MAX_HEAD_SAMPLES = 6000
 _MAX_VALIDATION = 1000  # Scored every round, so bounded like the steps.
+_STAND_INS = 100
 
 
 class RoundResult(NamedTuple):
@@ -68,6 +69,7 @@ class LocalTrainer:
         self.own = sorted({photo.label for photo in photos})
         distinct = {photo.original: photo for photo in dataset.on("validation")}
         self.validation = [distinct[digest] for digest in sorted(distinct)[:_MAX_VALIDATION]]
+        self.stand_ins = [] if extractor.plan.epsilon else photos[:_STAND_INS]
         self.anchors = names.anchors([leaf_class.key for leaf_class in dataset.classes])
         spec = extractor.spec
         seed = extractor.plan.seed
@@ -75,6 +77,11 @@ class LocalTrainer:
             require_private_stages(spec.own, dataset.name)
         self.own_pipeline = pipeline_for(spec.own, spec.own_backbones, photos, seed)
         self.common_pipeline = pipeline_for(spec.common, spec.common_backbones, photos, seed) if spec.common else None
+
+    def leave_unscored(self, digests: Set[str]) -> None:
+        """Take some photos out of the validation photos, and of the training photos that stand in if there are none."""
+        self.validation = [photo for photo in self.validation if photo.digest not in digests] or self.validation
+        self.stand_ins = [photo for photo in self.stand_ins if photo.digest not in digests]
 
     def train(self, offsets: Offsets, round_number: int, heads: Heads, *, alone: bool = False) -> RoundResult:
         """Run a round from `offsets` and `heads`, which are left as they are."""

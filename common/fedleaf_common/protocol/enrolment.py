@@ -59,11 +59,15 @@ class Announcement(Record):
 
 
 class LabStatus(Announcement):
-    """Where a lab stands in the current run. `begun` means that the run counts on the profile which this lab gave."""
+    """Where a lab stands in the current run. `begun` means that the run counts on the profile which this lab gave.
+
+    `gone` holds the keys that the server has shut out for good.
+    """
 
     lab: Printable
     begun: bool
     finished: bool
+    gone: tuple[str, ...] = ()
 
 
 class Packed(Record):

@@ -11,9 +11,9 @@ NOT_RECALLED = (
     "What has left the server cannot be recalled: the models and weights that labs hold, invites that carry a model, "
     "exported models, and backups. The summed scores in the reports stay too."
 )
-BROKEN_CIRCLE = (
-    "Two to four labs had their counts summed with this lab's. Until they add photos, they give no validation counts "
-    "and teach no class to a lab that lacks it, since the totals before and after would differ by just this lab's part."
+AFTER_LEAVING = (
+    "From the next run, each other lab leaves a secret few of its validation photos unscored, so that the totals "
+    "before and after do not give this lab's. Classes that only this lab had will be seen to vanish."
 )
 
 

@@ -14,6 +14,7 @@ def status_of(lab: str, run: Run, roster: Roster) -> LabStatus:
         lab=lab,
         begun=_is_known(lab, history, roster) and bool(history.limits),
         finished=lab in served(run, roster),
+        gone=tuple(roster.barred),
     )
 
 
