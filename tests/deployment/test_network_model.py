@@ -183,7 +183,7 @@ def test_the_server_gives_the_pooled_gain_or_says_why_not(site, simulated, fedle
     del state.history.receipts["west"]
     state.save(site.server.runs / "001")
     said = fedleaf("server", "status", site.server.path)[1]
-    assert "no comparison with training alone" in said and "None came from west" in said
+    assert "no comparison with training alone" in said and "none came from west" in said
 
 
 def test_the_crop_may_be_left_out_only_if_the_list_leaves_no_choice():

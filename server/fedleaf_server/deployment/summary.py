@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from fedleaf_common import identity
 from fedleaf_common.lineage import Lineage
-from fedleaf_common.protocol.messages import Receipt
 from fedleaf_common.results import LabSummary, ServerResults, Traffic
 from fedleaf_common.storage import files
 from fedleaf_server.checkpoint import History
@@ -91,20 +90,13 @@ def _why_no_gain(history: History) -> str | None:
     profiles = {lab: enrolled.profile for lab, enrolled in history.labs.items()}
     if not any(profile.compares for profile in profiles.values()):
         return "no lab offered one, as with --no-alone or before fedleaf 0.4.0"
-    unable = [
-        lab for lab, profile in profiles.items() if not (profile.compares and _gave_counts(history.receipts.get(lab)))
-    ]
-    why = "counts are summed only within fixed groups of labs, and no group gave a whole and plausible sum"
-    if unable:
-        why += (
-            f". None came from {', '.join(unable)}: a lab gives none if it is absent at the end, has no validation "
-            "photos, or joins with --no-alone or --epsilon"
+    tuning = {lab for lab, receipt in history.receipts.items() if receipt.tunes}
+    if unable := [lab for lab, profile in profiles.items() if not (profile.compares and lab in tuning)]:
+        return (
+            f"counts are summed only within whole, fixed groups of labs, and none came from {', '.join(unable)}. A lab "
+            "gives none if it is absent at the end, has no validation photos, or joins with --no-alone or --epsilon"
         )
-    return why
-
-
-def _gave_counts(receipt: Receipt | None) -> bool:
-    return receipt is not None and receipt.tunes
+    return "counts are summed only within whole, fixed groups of labs, and no group gave a usable sum"
 
 
 def _local(history: History, lab: str) -> list[str]:
