@@ -11,7 +11,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from fedleaf.commands import client, diagnosis, output, recipes, server, simulation
+from fedleaf.commands import client, diagnosis, output, recipes, review, server, simulation
 from fedleaf.commands.options import Crop, Json, RecipeName, group
 from fedleaf_common.classes.class_list import read_class_list
 from fedleaf_common.config.recipe import ECNN
@@ -23,6 +23,7 @@ from fedleaf_common.storage import files
 app = group("Train leaf-disease classifiers together while every lab keeps its photos.")
 app.add_typer(simulation.app)
 app.add_typer(diagnosis.app)
+app.add_typer(review.app)
 app.add_typer(recipes.app)
 app.add_typer(server.app, name="server")
 app.add_typer(client.app, name="client")

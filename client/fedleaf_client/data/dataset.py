@@ -1,7 +1,6 @@
 """A lab's classes and photos, as found on disk."""
 
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from fedleaf_client.data import duplicates
 from fedleaf_client.data.decoding.decode import INSTALL_HEIC, NEEDS_HEIC, decode
 from fedleaf_client.data.labels import folders, layout
 from fedleaf_client.data.labels import lab_file as lab_files
+from fedleaf_client.data.labels.decision_file import Decision
 from fedleaf_client.data.labels.file_index import Filed, FileIndex, Side, Skipped, some
 from fedleaf_client.data.labels.lab_folder import Choices, LabFolder
 from fedleaf_client.data.scanning import survey
@@ -100,7 +100,7 @@ class Dataset:
 
     `reading` says where in its `source` the labels came from. `name_notes` tell of near misses with other labs' names.
     `trains_on_validation` holds only in a run that 0.1.0 or 0.2.0 began, whose last quarter of rounds train on a small
-    lab's validation photos too.
+    lab's validation photos too. `decisions` are those of `fedleaf review` that its labels rest on.
     """
 
     name: str
@@ -114,6 +114,7 @@ class Dataset:
     name_notes: tuple[str, ...] = ()
     trains_on_validation: bool = False
     reading: tuple[str, ...] = ()
+    decisions: tuple[Decision, ...] = field(default=(), compare=False, repr=False)
     source: LabFolder | None = field(default=None, compare=False, repr=False)
 
     def on(self, side: Side) -> list[Photo]:
@@ -134,19 +135,26 @@ def lab_name(folder: Path) -> str:
 
     A lab is named after its folder as the user typed it, not after the target of a link.
     """
-    return folders.named(Path(os.path.abspath(folder.parent if folder.is_file() else folder)).name)  # noqa: PTH100
+    return folders.named(folders.absolute(folder.parent if folder.is_file() else folder).name)
 
 
 def read_dataset(
-    path: Path, progress: Progress, *, name: str | None = None, crop: str | None = None, classes: Set[str] = frozenset()
+    path: Path,
+    progress: Progress,
+    *,
+    name: str | None = None,
+    crop: str | None = None,
+    classes: Set[str] = frozenset(),
+    decisions: Sequence[Decision] | None = None,
 ) -> Dataset:
     """Read a lab's folder or table, and refuse it unless it can train.
 
-    A lab that can train. `name` replaces the folder's, and `crop` serves where lab.toml gives none.
+    `name` replaces the folder's, and `crop` serves where lab.toml gives none.
 
-    `classes` are those of a run that has begun, which settle what would otherwise be asked.
+    `classes` are those of a run that has begun, which settle what would otherwise be asked. Its `decisions` replace
+    those that the lab has now.
     """
-    source, file_index = layout.read_layout(path, classes.__contains__)
+    source, file_index = layout.read_layout(path, classes.__contains__, decisions)
     dataset = collect(source, file_index, progress, name=name, crop=crop)
     if problem := training_problem(dataset, source):
         raise FedleafError(problem)
@@ -175,7 +183,7 @@ def collect(
     lab = Dataset(
         name, root, classes, tuple(photos), frozenset(file_index.given), lab_file.recipe, tuple(notes), skipped
     )
-    return replace(lab, reading=tuple(file_index.reading), source=source)
+    return replace(lab, reading=tuple(file_index.reading), decisions=file_index.decisions, source=source)
 
 
 def read_photos(
@@ -212,7 +220,7 @@ def grouped(labs: Sequence[Dataset]) -> list[Dataset]:
     """Find the copies among all these labs' photos, and join them with each lab's plots."""
     photos = iter(grouped_photos([lab.photos for lab in labs]))
     labs = [replace(lab, photos=tuple(next(photos) for _ in lab.photos)) for lab in labs]
-    return [lab.noting(*_contradictions(lab)) for lab in map(_without_class_of_copies, labs)]
+    return [lab.noting(*_contradictions(lab)) for lab in map(without_class_of_copies, labs)]
 
 
 def grouped_photos(labs: Sequence[Sequence[Photo]]) -> list[Photo]:
@@ -269,8 +277,8 @@ def _cropless(file_index: FileIndex, classes: Sequence[LeafClass]) -> list[str]:
     ]
 
 
-def _without_class_of_copies(lab: Dataset) -> Dataset:
-    """A class that only repeats photos of others, such as a backup among the class folders, is no class."""
+def without_class_of_copies(lab: Dataset) -> Dataset:
+    """The lab without a class that only repeats photos of others, such as a backup among the class folders."""
     pictures = defaultdict(set)
     labels = defaultdict(set)
     for photo in lab.photos:

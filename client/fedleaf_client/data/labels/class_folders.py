@@ -71,6 +71,8 @@ def _places(lab: LabFolder, place: _Place, trained: set[str]) -> Iterator[_Place
             yield from _places(lab, place._replace(folder=only), trained)
             return
     for sub in folder.inner:
+        if not place.names and folders.means_unlabelled(sub.name) and not lab.is_class(sub.name):
+            continue
         holds_tables = any(path.suffix.casefold() in sheets.SUFFIXES for path in sub.files)
         if sub not in sides and (sub.count or not (sides or holds_tables)):
             if place.side == "train":

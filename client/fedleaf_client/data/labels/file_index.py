@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from fedleaf_client.data.labels.decision_file import Decision
 from fedleaf_common.classes.class_list import MAX_CLASSES
 from fedleaf_common.classes.names import words
 from fedleaf_common.errors import FedleafError
@@ -53,14 +54,18 @@ class FileIndex:
     `classes` gives each spelling's crop, if it has one, and its name. `given` are the sides that the user made.
 
     `reading` says where the labels came from, and `notes` what was not used, apart from the `skipped`.
+    The `unlabelled` photos have an empty spelling, and the side and the plot that they would take with a label.
+    `decisions` are those that were laid over the labels.
     """
 
     classes: dict[str, tuple[str | None, str]] = field(default_factory=dict)
     photos: list[Filed] = field(default_factory=list)
     given: set[Side] = field(default_factory=set)
     skipped: list[Skipped] = field(default_factory=list)
+    unlabelled: dict[Path, Filed] = field(default_factory=dict)
     reading: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    decisions: tuple[Decision, ...] = ()
 
     def leave_out(self, what: str, items: Sequence[str]) -> None:
         """Note that these items are not used, with their number and a few examples."""

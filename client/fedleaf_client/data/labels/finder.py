@@ -71,7 +71,7 @@ class Finder:
                     return _Match([photo], placed=bool(above) or None)
         stem, plain, unhashed = _spellings(_FILE_NAME.sub("", name))
         for looseness, key in enumerate(
-            [_key(name) if ending else stem, stem, f"/{plain}", f"/{unhashed}", f"#/{plain}"]
+            [name_key(name) if ending else stem, stem, f"/{plain}", f"/{unhashed}", f"#/{plain}"]
         ):
             if key in self._by_name:
                 index = self._by_folders(key)
@@ -100,7 +100,7 @@ class Finder:
         names = defaultdict(list)
         for path in self._photos:
             stem, plain, unhashed = _spellings(unquote(path.stem))
-            for key in {_key(path.name), stem, f"/{plain}", f"#/{unhashed}"}:
+            for key in {name_key(path.name), stem, f"/{plain}", f"#/{unhashed}"}:
                 names[key].append(path)
         return names
 
@@ -119,14 +119,14 @@ def is_file_name(cell: str) -> bool:
     return bool(_FILE_NAME.search(cell))
 
 
-def _key(name: str) -> str:
-    """A spreadsheet turns the name 007 into 7, or into 7.0."""
+def name_key(name: str) -> str:
+    """A name as it is compared. A spreadsheet turns the name 007 into 7, or into 7.0."""
     number = _WHOLE_NUMBER.fullmatch(name)
     return number[1] if number else unicodedata.normalize("NFC", name).casefold()
 
 
 def _spellings(stem: str) -> tuple[str, str, str]:
     """A stem's key, that as survey tools store it (`leaf_1_b` for `leaf 1 (b)`), and that without a tool's hash."""
-    key = _key(stem)
+    key = name_key(stem)
     plain = _PUNCTUATION.sub("_", key).strip("_")
-    return key, plain, _key(_HASH.sub("", plain))
+    return key, plain, name_key(_HASH.sub("", plain))

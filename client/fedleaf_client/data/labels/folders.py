@@ -38,7 +38,7 @@ class Folder:
     @property
     def only_inner(self) -> "Folder | None":
         """The one folder inside that holds photos, unless more of them lie loose beside it."""
-        holders = [folder for folder in self.inner if folder.count]
+        holders = [folder for folder in self.inner if folder.count and not means_unlabelled(folder.name)]
         return holders[0] if len(holders) == 1 and holders[0].count >= len(self.photos) else None
 
     @property
@@ -106,6 +106,16 @@ def scan(path: Path) -> Folder:
         f"{path} holds folders more than {MAX_DEPTH} deep, which is the limit. "
         "Move the photos up, and the deep folders away."
     )
+
+
+def means_unlabelled(name: str) -> bool:
+    """Whether a folder's name says that its photos have no class yet."""
+    return name.casefold() in ("unlabelled", "unlabeled")
+
+
+def absolute(path: Path) -> Path:
+    """A path from the root, without `..` and with its links as they are."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def named(name: str) -> str:

@@ -1,13 +1,14 @@
 """The one reader of a lab's labels. It takes the only plausible reading and says so, or refuses with the choices."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedleaf_client.data.labels import class_folders, columns, folders, lab_file, masks, rows, tables
+from fedleaf_client.data.labels import class_folders, columns, decision_file, folders, lab_file, masks, rows, tables
 from fedleaf_client.data.labels.columns import Roles
-from fedleaf_client.data.labels.file_index import FileIndex, Skipped, some, split_crop
+from fedleaf_client.data.labels.decision_file import Decision
+from fedleaf_client.data.labels.decisions import Overlay
+from fedleaf_client.data.labels.file_index import Filed, FileIndex, Skipped, some, split_crop
 from fedleaf_client.data.labels.finder import Finder
 from fedleaf_client.data.labels.lab_folder import Choices, IsClass, LabFolder
 from fedleaf_client.data.labels.tables import Column, Table
@@ -20,11 +21,29 @@ _OLD_WORKBOOKS = {".xls", ".ods", ".numbers"}
 _ANNOTATIONS = {".txt", ".xml", ".json"}
 
 
-def read_layout(path: Path, is_class: IsClass = lambda name: False) -> tuple[LabFolder, FileIndex]:
-    """Find a lab's photos and their labels.
+def read_layout(
+    path: Path, is_class: IsClass = lambda name: False, decisions: Sequence[Decision] | None = None
+) -> tuple[LabFolder, FileIndex]:
+    """Find a lab's photos and their labels, after the decisions of `fedleaf review`.
 
-    `path` is a folder or a table. `is_class` knows names that are surely classes.
+    `path` is a folder or a table. `is_class` knows names that are surely classes. `decisions` replace the lab's own.
     """
+    lab, filed = read_as_filed(path, is_class)
+    overlay = Overlay(lab, filed)
+    if decisions is None:
+        decisions = decision_file.read(overlay.place.file).rows
+    file_index = overlay.applied(decisions)
+    named = {entry.path for entry in file_index.skipped}
+    unlabelled = [photo for photo in file_index.unlabelled if photo not in named]
+    file_index.leave_out("Photos that no row or class folder labels", _shown(unlabelled, lab))
+    _note_unused_files(file_index, lab)
+    return lab, file_index
+
+
+def read_as_filed(path: Path, is_class: IsClass = lambda name: False) -> tuple[LabFolder, FileIndex]:
+    """Find a lab's photos and the labels that its folders or tables give them."""
+    if path.name.casefold() == decision_file.NAME:
+        raise FedleafError(f"{path} holds only the decisions of `fedleaf review`. Give the lab's folder.")
     if path.is_dir():
         return _read(path, None, is_class)
     if not (path.is_file() and path.suffix.casefold() in {*sheets.SUFFIXES, ".txt"}):
@@ -33,7 +52,7 @@ def read_layout(path: Path, is_class: IsClass = lambda name: False) -> tuple[Lab
         raise FedleafError(f"{path} {problem}. {remedy}.")
     lab, file_index = _read(path.parent, path, is_class)
     if not file_index.photos and not file_index.skipped and not lab.top.count:
-        path = Path(os.path.abspath(path))  # noqa: PTH100
+        path = folders.absolute(path)
         lab, file_index = _read(path.parent.parent, path, is_class)  # As with labels/ beside images/.
     if not file_index.photos and not file_index.skipped:
         raise FedleafError(
@@ -65,7 +84,8 @@ def _read(root: Path, given: Path | None, is_class: IsClass) -> tuple[LabFolder,
     columns.require_chosen(found, lab)
     file_index = _choose({table: columns.roles_of(table, lab) for table in found}, lab, finder, given)
     file_index.notes += unused.notes
-    _account_for_the_rest(file_index, lab)
+    placed = {entry.path for entry in file_index.photos}
+    file_index.unlabelled = {p: _as_unlabelled(p, file_index, lab) for p in top.all_photos() if p not in placed}
     return lab, file_index
 
 
@@ -191,7 +211,14 @@ def _with_details(file_index: FileIndex, roles: dict[Table, Roles], lab: LabFold
         p._replace(plot=plots.get(p.path, p.plot), side=sides.get(p.path, p.side)) for p in file_index.photos
     ]
     file_index.given |= {photo.side for photo in file_index.photos}
+    for photo in plots.keys() - {entry.path for entry in file_index.photos}:
+        file_index.unlabelled[photo] = _as_unlabelled(photo, file_index, lab)._replace(plot=plots[photo])
     return file_index
+
+
+def _as_unlabelled(photo: Path, file_index: FileIndex, lab: LabFolder) -> Filed:
+    """A photo without a class, on the side that a table or else its folder gives it."""
+    return file_index.unlabelled.get(photo) or Filed(photo, "", lab.side_at(photo.parent) or "train")
 
 
 def _uses(table: Table, roles: Roles, lab: LabFolder) -> str:
@@ -206,14 +233,9 @@ def _uses(table: Table, roles: Roles, lab: LabFolder) -> str:
     return "; ".join(parts) + "."
 
 
-def _account_for_the_rest(file_index: FileIndex, lab: LabFolder) -> None:
-    photos = lab.top.all_photos()
+def _note_unused_files(file_index: FileIndex, lab: LabFolder) -> None:
     files = lab.top.all_files()
-    placed = {entry.path for entry in file_index.photos} | {entry.path for entry in file_index.skipped}
-    file_index.leave_out(
-        "Photos that no row or class folder labels", _shown([p for p in photos if p not in placed], lab)
-    )
-    stems = {photo.stem for photo in photos}
+    stems = {photo.stem for photo in lab.top.all_photos()}
     kinds = {
         "Archives, until you unpack them,": [path for path in files if path.suffix.casefold() in _ARCHIVES],
         "Workbooks, until you save them as .xlsx or CSV,": [p for p in files if p.suffix.casefold() in _OLD_WORKBOOKS],

@@ -45,6 +45,7 @@ def add_rows(file_index: FileIndex, table: Table, roles: Roles, lab: LabFolder, 
                 f"several diseases or classes ({some(names.values())}), and a model learns one" if names else "no class"
             )
             file_index.skipped.append(Skipped(photo, f"line {table.lines[row]} of {table.name} gives it {why}"))
+            file_index.unlabelled[photo] = Filed(photo, "", rows[0][1], plots[row])
     for line, cell in table.missing:
         if cell:
             reason = f"line {line} of {table.name} lists it, but there is no such photo"

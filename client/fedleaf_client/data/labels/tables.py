@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedleaf_client.data.labels import folders
+from fedleaf_client.data.labels import decision_file, folders
 from fedleaf_client.data.labels.file_index import FileIndex, some
 from fedleaf_client.data.labels.finder import Finder, is_file_name
 from fedleaf_client.data.labels.lab_folder import Choices, LabFolder
@@ -66,7 +66,7 @@ def find_tables(lab: LabFolder, given: Path | None, finder: Finder, unused: File
     for path in [given] if given else _table_files(lab):
         name = folders.shown(path, lab.lab_file_path.parent)
         is_chosen = bool(given) or normalise(name) in names | with_sheet
-        if not is_chosen and (chosen is not None or "submission" in words(path.stem)):
+        if not is_chosen and (chosen is not None or _holds_no_labels(path)):
             idle.append(name)
             continue
         for sheet in _sheets(path, unused, needed=is_chosen):
@@ -88,10 +88,17 @@ def find_tables(lab: LabFolder, given: Path | None, finder: Finder, unused: File
     return found
 
 
+def _holds_no_labels(path: Path) -> bool:
+    """Whether a table is a competition's answers, or a copy of the file of decisions."""
+    return "submission" in words(path.stem) or decision_file.STEM in path.stem.casefold()
+
+
 def _table_files(lab: LabFolder) -> Iterator[Path]:
     """Spreadsheets also save tables as .txt, which are told from notes by their rows."""
     stems = {photo.stem for photo in lab.top.all_photos()}
     for path in lab.top.all_files():
+        if path.name.casefold() == decision_file.NAME:
+            continue
         if path.suffix.casefold() in sheets.SUFFIXES:
             yield path
         elif path.suffix.casefold() == ".txt" and path.stem not in stems:
