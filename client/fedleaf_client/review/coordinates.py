@@ -11,7 +11,6 @@ from fedleaf_client.imaging.preparation import tuned_on
 from fedleaf_client.imaging.views import View, ViewTransform
 from fedleaf_client.models.pretrained import checked_recipe
 from fedleaf_client.training.features import BackbonePool, FeatureExtractor
-from fedleaf_common import moments
 from fedleaf_common.arrays import Floats
 from fedleaf_common.config.ensemble_spec import EnsembleSpec
 from fedleaf_common.config.recipe import Recipe
@@ -24,6 +23,9 @@ LANDMARKS = 2048
 
 _BLOCK = 256
 _JITTER = 1e-3
+_FLOOR = 1e-6
+_RELATIVE_FLOOR = 1e-4
+"""The least variance, as a share of the squared mean. A feature that varies less holds mostly rounding."""
 _CONSTANT = 0.5
 """The coordinate that stands for the bias, beside others whose length together is 1."""
 
@@ -74,10 +76,14 @@ def coordinates(features: Callable[[slice], Floats], count: int, advance: Advanc
     """
     size = min(count, LANDMARKS)
     sample = np.concatenate([features(slice(start, min(start + _BLOCK, size))) for start in range(0, size, _BLOCK)])
-    mean, log_deviation = np.split(moments.standardisation(moments.encode(sample, 1), 1), 2)
+    # Not by the spread within classes, as in training: that would rest on the labels that are to be judged.
+    mean = sample.mean(0)
+    deviation = np.sqrt(sample.var(0) + _RELATIVE_FLOOR * np.square(mean) + _FLOOR)
 
     def standardised(rows: Floats) -> Floats:
-        scaled = (rows - mean) * np.exp(-log_deviation)
+        if not np.isfinite(rows).all():
+            raise FedleafError("A backbone gave features that are no numbers. Give other --weights or --device cpu.")
+        scaled = (rows - mean) / deviation
         return np.asarray(scaled / (np.linalg.norm(scaled, axis=1, keepdims=True) + 1e-6), np.float32)
 
     landmarks = standardised(sample)

@@ -39,7 +39,8 @@ class Ridge:
         """The scores of all the points, after a fit to a row of `targets` for each of the rows."""
         spread = np.zeros((len(self._points), targets.shape[1]), np.float32)
         np.add.at(spread, self._rows, targets)
-        return self._points @ (self._whitener @ (self._whitener.T @ (self._points.T @ spread)))
+        weights = self._whitener @ (self._whitener.T @ (self._points.T @ spread))
+        return np.asarray(self._points @ weights)
 
     def left_out(self, targets: Floats) -> Floats:
         """The scores that each of the rows would get from a fit without its group."""
