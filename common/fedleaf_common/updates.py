@@ -26,7 +26,7 @@ RMS_SHARE = 0.25
 """A change may reach `limit` in single weights, and this share of it in root mean square."""
 
 SOLVED_REACH = 0.15
-"""How far a round may move one weight of a solved member. Its features have a length of about 1, whatever the backbone."""
+"""How far a round may move one weight of a solved member. Its features' length is near 1 for any backbone."""
 
 Part = Literal["tail", "projection", "solution"]
 """A member that trains by gradients has the first two, and a solved member the last."""

@@ -20,7 +20,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import accuracy
+from benchmarks import scenarios
 from benchmarks.poor_link import LOOPBACK, Relay, poor_link
 from fedleaf_common.storage import files
 from fedleaf_server import checkpoint
@@ -103,7 +103,7 @@ def main(
     """Time a simulation and a deployment of the same run, and compare their models."""
     if out.exists():
         raise typer.BadParameter(f"{out} exists, and a resumed run's time would mislead. Give a new folder.")
-    labs = accuracy.lay_out(accuracy.Scenario.THREE, leaves, out / "photos")
+    labs = scenarios.lay_out(scenarios.Scenario.THREE, leaves, out / "photos")
     options = ["--rounds", str(rounds), "--recipe", recipe]
     run = out / "simulated"
     simulated = _watch([[*_FEDLEAF, "simulate", *labs, "--out", run, "--no-alone", *options]], run / "server")

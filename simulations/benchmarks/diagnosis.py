@@ -17,9 +17,9 @@ import torch
 import typer
 from PIL import Image, ImageEnhance, ImageFilter
 
-from benchmarks.accuracy import CROPS, DEVELOPMENT, TEST, classes_of
 from benchmarks.measuring import measure
 from benchmarks.non_leaves import non_leaves
+from benchmarks.scenarios import CROPS, DEVELOPMENT, TEST, classes_of
 from fedleaf_client.data.decoding.decode import decode, to_input
 from fedleaf_client.diagnosis import shrinking
 from fedleaf_client.diagnosis.answers import is_sure
@@ -56,7 +56,7 @@ def speed(leaves: Path, run: Path) -> None:
     with TemporaryDirectory() as scratch:
         Path(scratch, "small").write_bytes(shrinking.quantised(model))
         small = Model(Path(scratch, "small"))
-    members = files.load(Results, run / "results.json").recipe.members
+    members = [one for member in files.load(Results, run / "results.json").recipe.members for one in member.networks]
     networks = [pretrained.load(member, None)[0] for member in members]
     heads = [torch.nn.LazyLinear(len(model.labels)) for _ in networks]
 
@@ -64,7 +64,11 @@ def speed(leaves: Path, run: Path) -> None:
     def eager(photo: Path) -> object:
         pixels = torch.tensor(to_input(decode(photo, model.metadata.size), model.metadata.size))
         inputs = (pixels.permute(2, 0, 1)[None].contiguous() / 255 - 0.45) / 0.225
-        return torch.stack([head(net(inputs)).softmax(-1) for net, head in zip(networks, heads, strict=True)]).mean(0)
+        outputs = [
+            head(network(torch.nn.functional.interpolate(inputs, member.size, mode="bilinear")))
+            for member, network, head in zip(members, networks, heads, strict=True)
+        ]
+        return torch.stack(outputs).softmax(-1).mean(0)
 
     ways: dict[str, Callable[[Path], object]] = {
         "eager": eager,

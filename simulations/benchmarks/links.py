@@ -46,9 +46,9 @@ _CUT_AT = 0.4
 
 
 def round_message(size: int, seed: int) -> RecordDict:
-    """About `size` bytes, in the arrays of a lab's reply to a round of the default recipe. Masks make them random."""
+    """About `size` bytes, in the arrays of a lab's reply to a round of the recipe `tuned`. Masks make them random."""
     rng = np.random.default_rng(seed)
-    parts = [f"{part}/{name}" for name in load_recipe("default").backbones for part in ("tail", "projection")]
+    parts = [f"{part}/{name}" for name in load_recipe("tuned").backbones for part in ("tail", "projection")]
     lengths = dict.fromkeys(parts, (size // 2 - names.SKETCH_SLOTS) // len(parts)) | {"trained": names.SKETCH_SLOTS}
     arrays = {name: rng.integers(-(2**15), 2**15, length, np.int16) for name, length in lengths.items()}
     counts = {name: rng.integers(2**62, size=2) for name in ("validation", "fall", *(f"energy/{p}" for p in parts))}
@@ -103,7 +103,7 @@ def bare_server(path: Path) -> Iterator[Server]:
     """A gateway and a SuperLink on loopback, with no rounds behind them."""
     folder = ServerFolder(path)
     stop = threading.Event()
-    briefing = RunConfig(run_id="0" * 32, rounds=1, seed=0, recipe=load_recipe("default"), continued=False)
+    briefing = RunConfig(run_id="0" * 32, rounds=1, seed=0, recipe=load_recipe("tuned"), continued=False)
 
     def standing(lab: str) -> LabStatus:
         return LabStatus(lab=lab, briefing=briefing, begun=False, finished=False)

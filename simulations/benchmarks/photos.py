@@ -1,6 +1,6 @@
 """The figures on reading photos in docs/benchmarks.md. Large sets are generated from the real photos in LEAVES.
 
-python -m benchmarks.photos copies|inspect|phone|labs|training LEAVES OUT
+python -m benchmarks.photos copies|inspect|phone|scale LEAVES OUT
 """
 
 import io
@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
-from typing import Annotated
 
 import numpy as np
 import typer
@@ -22,7 +21,6 @@ from PIL import Image, ImageEnhance, ImageOps
 from benchmarks.measuring import measure
 from fedleaf_client.data import duplicates, signatures
 from fedleaf_client.data.decoding.decode import decode, to_input
-from fedleaf_common.config.recipe import recipe_file
 
 app = typer.Typer(add_completion=False)
 
@@ -100,29 +98,26 @@ def phone(leaves: Path, out: Path) -> None:
 
 
 @app.command()
-def labs(leaves: Path, out: Path) -> None:
-    """Four rounds of MobileNetV3 without export, on one site of 140 generated photos for each of 12 and 120 labs."""
+def scale(leaves: Path, out: Path, labs: int = 1, each: int = 10_000, recipe: str = "fast") -> None:
+    """`fedleaf simulate` on so many labs of generated photos: with a cold cache, and again with a tenth more photos.
+
+    The second run's cache lacks only the new photos. A third repeats it with a full cache, and so has no passes.
+    """
     os.environ["FEDLEAF_CACHE"] = str(out / "cache")
-    out.mkdir(parents=True)
-    (out / "one.toml").write_text("[[members]]" + recipe_file("default").read_text().split("[[members]]")[1])
-    for count in (12, 120):
-        site = _generate(leaves, out / f"site-{count}", 140 * count, classes=6)
-        options = ["--recipe", out / "one.toml", "--fusions", "--seeds", 1, "--rounds", 4, "--labs-per-site", count]
-        cost = measure(["-m", "fedleaf", "compare", site, "--out", out / f"run-{count}", *options])
-        print(json.dumps({"labs": count} | cost._asdict()))
-
-
-@app.command()
-def training(leaves: Path, out: Path, options: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """`fedleaf simulate` on two labs of 1,150 generated photos, each ten times a lab of the scenario `twelve`."""
-    labs = [_generate(leaves, out / f"lab-{lab}", 1150, first=2000 * lab, classes=6) for lab in range(2)]
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(measure, ["-m", "fedleaf", "simulate", *labs, "--out", out / "run", *(options or [])])
-        most = 0
-        while not running.done():
-            most = max(most, _size(out / "run" / "cache"))
-            time.sleep(10)
-    print(json.dumps(running.result()._asdict() | {"cache_gb": round(most / 1e9, 2)}))
+    site = _generate(leaves, out / "site", labs * each, classes=6)
+    costs = {}
+    for season in ("first", "second", "without passes"):
+        options: list[object] = ["--recipe", recipe, "--labs-per-site", labs, "--out", out / season]
+        if season == "second":
+            more = _generate(leaves, out / "more", labs * each // 10, first=labs * each, classes=6)
+            for photo in more.glob("*/*"):
+                photo.rename(site / photo.parent.name / f"new-{photo.name}")
+        if season != "first":
+            options += ["--from", out / "first"]
+        costs[season] = measure(["-m", "fedleaf", "simulate", site, *options])._asdict()
+        for model in (out / season).glob("labs/*/model.onnx"):
+            model.unlink()
+    print(json.dumps(costs))
 
 
 def _generate(leaves: Path, folder: Path, count: int, first: int = 0, classes: int = _CLASSES) -> Path:
@@ -163,13 +158,6 @@ def _blend(sources: Sequence[Image.Image], seed: int) -> Image.Image:
 def _saved(picture: Image.Image) -> Image.Image:
     picture.save(data := io.BytesIO(), "JPEG", quality=75)
     return Image.open(data)
-
-
-def _size(folder: Path) -> int:
-    try:
-        return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
-    except FileNotFoundError:
-        return 0
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from statistics import fmean, stdev
 import numpy as np
 import typer
 
-from benchmarks.accuracy import CROPS
+from benchmarks.scenarios import CROPS
 from fedleaf_client.data.dataset import Photo
 from fedleaf_client.data.scanning import cache_folder
 from fedleaf_client.review import doubts

@@ -38,7 +38,7 @@ def test_each_crop_gets_a_limit_that_covers_all_its_labs_and_no_other_crop():
     limit = remoteness.limit(table, "potato")
     assert (field <= limit).mean() >= 0.8, "the small lab counts as much as the large one"
     assert (studio <= limit).all() and limit < beans.min()
-    assert 0.85 < (beans <= remoteness.limit(table, "beans")).mean()
+    assert (beans <= remoteness.limit(table, "beans")).mean() > 0.85
     assert remoteness.limit(table, "maize") is None
 
 

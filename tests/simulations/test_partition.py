@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from benchmarks import accuracy
+from benchmarks import scenarios
 from fedleaf_client.data.snapshot import fingerprint
 from fedleaf_common.config.settings import Plan, Settings, load_settings
 from fedleaf_common.errors import FedleafError
@@ -80,7 +80,7 @@ def test_the_options_give_the_twelve_labs_of_the_benchmark(leaves, tmp_path):
     folders = [leaves / name for name in ("groundnut", "coffee", "beans", "plantvillage")]
     settings = Settings(labs_per_site=3, crops="groundnut, coffee,beans,tomato", train_per_class=20, test_per_class=40)
     made = sites.read_labs(folders, settings, Progress())
-    laid = sites.read_labs(accuracy.lay_out(accuracy.Scenario.TWELVE, leaves, tmp_path), Settings(), Progress())
+    laid = sites.read_labs(scenarios.lay_out(scenarios.Scenario.TWELVE, leaves, tmp_path), Settings(), Progress())
     assert [(lab.name, fingerprint(lab)) for lab in made] == [(lab.name, fingerprint(lab)) for lab in laid]
 
 
