@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 from starlette.testclient import TestClient
 
 import fedleaf as api
@@ -27,7 +28,7 @@ from fedleaf_server.deployment.export import agreed_classes, current_model
 from fedleaf_server.deployment.seasons import StartOptions, choose_run
 from fedleaf_simulations.network import file_name
 from processes import Site
-from support import CLASSES, MOBILENET, make_lab, noise, run
+from support import CLASSES, MOBILENET, make_lab, run
 
 slow = pytest.mark.slow
 WANTED = "aardvark wilt"
@@ -82,7 +83,8 @@ def test_it_has_every_trained_class_and_its_figures_are_those_of_the_file_on_pho
 @slow
 def test_it_declines_and_is_worded_as_no_labs(simulated):
     model = api.load(simulated.file)
-    assert {model.predict(noise(seed, side=64)).doubt for seed in range(5)} == {"unfamiliar"}
+    blanks = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "blue")]
+    assert {model.predict(blank).doubt for blank in blanks} == {"unfamiliar"}
     diagnosis = model.predict(next((simulated.root / "east" / "test" / CLASSES[1]).iterdir()))
     assert (diagnosis.label, diagnosis.unverified) == (CLASSES[1], False)
     assert wording.warning_keys(model.metadata) == ["warning_network"]

@@ -117,6 +117,8 @@ def test_the_server_exports_the_simulations_network_model_and_reports_its_gain(f
     assert digest(out) == digest(site.root / "simulated/network/testcrop.onnx")
     model = fedleaf.load(out)
     assert sorted(model.labels) == sorted(CLASSES)
+    figures = dict(simulated.network["testcrop"].labs["west"])
+    assert fedleaf.evaluate(model, site.root / "west").model_dump(include=set(figures)) == figures
     with chdir(site.home("west")), patch.dict(os.environ, FEDLEAF_CACHE=str(site.root / "no-cache")):
         assert origin.find(model, near=[Path.cwd()]) == site.home("west") / "runs/001"
     assert first.summary.gain == simulated.gain
