@@ -81,6 +81,18 @@ def test_it_has_every_trained_class_and_its_figures_are_those_of_the_file_on_pho
 
 
 @slow
+def test_it_is_evaluated_by_the_crop_and_aliases_of_a_lab(simulated, tmp_path):
+    model = api.load(simulated.file)
+    lab = shutil.copytree(simulated.root / "east" / "test", tmp_path / "lab")
+    (lab / "black_spot").rename(lab / "mancha")
+    (lab / "lab.toml").write_text('crop = "testcrop"\n[aliases]\nmancha = "black spot"\n')
+    assert api.evaluate(model, lab).per_class["black_spot"].photos == 4
+    (lab / "lab.toml").write_text('crop = "maize"\n')
+    with pytest.raises(api.FedleafError, match="No class in"):
+        api.evaluate(model, lab)
+
+
+@slow
 def test_it_declines_and_is_worded_as_no_labs(simulated):
     model = api.load(simulated.file)
     blanks = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "blue")]

@@ -121,7 +121,7 @@ def peers(home: HomeFolder) -> None:
     opened = Home.open(home)
     known = opened.peers.read()
     keys = [(opened.membership.lab or "", identity.public_pem(lab_key(home)), "this lab")]
-    keys += [(lab, key, "pinned") for lab, key in known.pinned.items()]
+    keys += [(lab, key, "shut out" if key in known.gone else "pinned") for lab, key in known.pinned.items()]
     keys += [(lab, key, "not accepted") for lab, key in known.waiting.items()]
     output.table(["Lab", "Fingerprint", "State"], [[lab, identity.fingerprint(key), state] for lab, key, state in keys])
 

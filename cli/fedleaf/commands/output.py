@@ -35,6 +35,11 @@ def show_run(results: Results, out: Path) -> None:
         say(f"Report: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
     else:
         say(f"Results: {out / 'results.json'}")
+    for network in results.network.values():
+        if network.file:
+            say(f"For someone who is no lab: {out / network.file}")
+    for reason in dict.fromkeys(results.without_network.values()):
+        say(f"No model for someone who is no lab. {reason}")
 
 
 def show_lab(results: Results, home: Path, run: Path) -> None:

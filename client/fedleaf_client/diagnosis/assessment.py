@@ -9,8 +9,9 @@ import numpy as np
 
 from fedleaf_client.data import scanning
 from fedleaf_client.data.dataset import Photo, grouped_photos, read_photos, skipped_notes
-from fedleaf_client.data.labels import layout
-from fedleaf_client.data.labels.file_index import Side, split_crop
+from fedleaf_client.data.labels import lab_file, layout
+from fedleaf_client.data.labels.file_index import FileIndex, Side, split_crop
+from fedleaf_client.data.labels.lab_folder import LabFolder
 from fedleaf_client.diagnosis import origin
 from fedleaf_client.diagnosis.answers import is_sure
 from fedleaf_client.diagnosis.metadata import ModelClass
@@ -50,13 +51,14 @@ def sample(model: Model, path: Path, progress: Progress) -> Sample:
     root = source.top.path
     side = next((side for side in _SCORED if side in file_index.given), "train")
     names = sorted({photo.spelling for photo in file_index.photos if photo.side == side})
-    unknown = [name for name in names if not _matches(name, classes)]
+    meant = _as_agreed(source, file_index) if model.metadata.card else {name: name for name in names}
+    unknown = [name for name in names if not _matches(meant[name], classes)]
     if names and unknown == names:
         raise FedleafError(
             f"No class in {path} is one of the model's. Name its folders after these: {_listed(classes)}."
         )
     labels = dict.fromkeys(file_index.classes, -1)
-    labels |= {name: _label(name, classes, path) for name in names if name not in unknown}
+    labels |= {name: _label(meant[name], classes, path) for name in names if name not in unknown}
     labels |= {name: label for label, name in enumerate(unknown, len(classes))}
     photos, unread = read_photos(root, file_index.photos, labels, progress)
     progress.note(f"Scoring the {'' if side == 'train' else f'{side} '}photos of {path}.")
@@ -107,6 +109,15 @@ def score(model: Model, sample: Sample, progress: Progress) -> Assessment:
         left_out=sample.left_out,
         unknown_classes=unknown,
     )
+
+
+def _as_agreed(source: LabFolder, file_index: FileIndex) -> dict[str, str]:
+    """Each spelling as the network's model knows it: with the crop and the aliases of lab.toml."""
+    agreed = lab_file.agreed_names(file_index.classes, source.lab_file, source.lab_file_path, source.is_class)
+    return {
+        spelling: name if crop == lab_file.UNSPECIFIED else f"{crop}___{name}"
+        for spelling, (crop, name) in agreed.items()
+    }
 
 
 def _unrelated(photos: Sequence[Photo], trained: Set[str]) -> list[Photo]:
