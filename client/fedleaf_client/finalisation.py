@@ -79,16 +79,15 @@ class _FinalModel:
         strangeness = self.detector.strangeness(photos, probabilities.argmax(-1))
         return _Readings(scores, probabilities, answers.is_sure(probabilities, strangeness, self.sure_from))
 
-    def answers_after(self, at_home: "_Readings") -> elsewhere.Answers:
-        """Its answers for any lab's photos, given those for its own test photos."""
+    def answers_for(self, photos: Sequence[Photo], at_home: "_Readings") -> elsewhere.Answers:
+        """Its answers for any labs' photos. Those for its own test photos are known already."""
         dataset = self.ensemble.trainer.dataset
         keys = [leaf_class.key for leaf_class in dataset.classes]
         digests = (photo.digest for photo in dataset.on("test"))
-        return elsewhere.Answers(
-            [keys[label] for label in self.ensemble.predictable],
-            lambda photos: self.read(photos).answers(keys),
-            dict(zip(digests, at_home.answers(keys), strict=True)),
-        )
+        known = dict(zip(digests, at_home.answers(keys), strict=True))
+        given = elsewhere.Answers([keys[label] for label in self.ensemble.predictable], known)
+        given.extend(photos, lambda batch: self.read(batch).answers(keys))
+        return given
 
 
 class _Readings(NamedTuple):
@@ -125,7 +124,8 @@ def finalise(
     outcome = _outcome(model, ensembles, _test(model, at_home), request.rounds, privacy)
     outcome = outcome.model_copy(update={"finished": finishing.backbones})
     if isinstance(dataset, SimulatedDataset):
-        asked = {mode: contender.answers_after(at_home[mode]) for mode, contender in models.items()}
+        photos = elsewhere.photos_for(dataset)
+        asked = {mode: contender.answers_for(photos, at_home[mode]) for mode, contender in models.items()}
         trials = {"partners": elsewhere.on_partners(dataset, asked), "hold_out": elsewhere.on_hold_out(dataset, asked)}
         outcome = outcome.model_copy(update=trials)
     if exporter:

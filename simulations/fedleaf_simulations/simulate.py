@@ -20,13 +20,14 @@ from fedleaf_common.config.settings import Settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.lineage import Generation, Lineage
 from fedleaf_common.progress import Progress
-from fedleaf_common.results import HoldOut, LabOutcome, LabResult, Results
+from fedleaf_common.reports.page import render
+from fedleaf_common.results import LabOutcome, LabResult, Results
 from fedleaf_common.storage import files
 from fedleaf_server.app import server_app
 from fedleaf_server.checkpoint import Checkpoint, read_history
 from fedleaf_server.federation import Job
 from fedleaf_server.labs.presence import AlwaysPresent
-from fedleaf_simulations import baselines, figures, network, setup, sites
+from fedleaf_simulations import baselines, figures, network, network_elsewhere, setup, sites
 from fedleaf_simulations.figures import RoundFigures
 from fedleaf_simulations.request import SimulationRequest
 from fedleaf_simulations.run_folder import RunFolder
@@ -96,10 +97,9 @@ def perform(
 
         _federate(simulation, labs, progress, after_round)
         results = network.with_network(_collect(simulation, folder), simulation)
+        results = network_elsewhere.with_hold_out(results, simulation)
         files.save(folder.results, results)
         if simulation.request.settings.export:
-            from fedleaf_common.reports.page import render  # matplotlib, which the rounds need not wait for.
-
             files.write_atomically(folder.report, render(results).encode())
         if not results.unfinished:
             for working in (folder.former_cache, folder.hook_state, folder.home(baselines.POOL)):
@@ -199,6 +199,5 @@ def _collect(simulation: Simulation, folder: RunFolder) -> Results:
         calibration=history.calibration,
         gain=history.gain,
         test_sets={test_set.name: list(test_set.labs) for test_set in distinct_test_sets(simulation.datasets)},
-        hold_out={lab.name: HoldOut(photos=len(lab.photos)) for lab in simulation.held_out},
         lineage=before.followed_by(Generation(number=len(before.runs) + 1, work=history.work)),
     )

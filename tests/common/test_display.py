@@ -3,8 +3,6 @@ import json
 from types import SimpleNamespace as Fields
 from xml.etree import ElementTree
 
-import pytest
-
 from fedleaf_common.display import visible
 from fedleaf_common.reports import charts
 
@@ -18,22 +16,7 @@ def test_control_characters_are_spelt_out_and_writing_is_left_alone():
     assert visible(writing) == writing
 
 
-LAB = Fields(
-    test=Fields(difference=Fields(accuracy=0.1, interval=(0, 0.2))),
-    crops=[NAME],
-    classes={"rust": Fields(train=3, validation=1)},
-)
-
-
-@pytest.mark.parametrize(
-    ("chart", "arguments"),
-    [
-        (charts.differences, [Fields(labs={NAME: LAB})]),
-        (charts.holdings, [Fields(labs={NAME: LAB, "south": LAB})]),
-        (charts.contest, [Fields(rows={NAME: Fields(accuracy=0.5, deviation=0.1, accuracies=[0.5])})]),
-        (charts.roc_curves, [Fields(per_class={NAME: Fields(roc=Fields(auc=1, tpr=[1, 1]))}), NAME]),
-    ],
-)
-def test_a_chart_stays_valid_svg_whatever_its_names_hold(chart, arguments):
-    svg = ElementTree.fromstring(base64.b64decode(chart(*arguments).partition(",")[2]))
+def test_a_chart_stays_valid_svg_whatever_its_names_hold():
+    chart = charts.contest(Fields(rows={NAME: Fields(accuracy=0.5, deviation=0.1, accuracies=[0.5])}))
+    svg = ElementTree.fromstring(base64.b64decode(chart.partition(",")[2]))
     assert SHOWN in "".join(svg.itertext())

@@ -13,7 +13,7 @@ from fedleaf_client.data.dataset import Dataset, LeafClass, Photo
 from fedleaf_client.data.other_labs import SimulatedDataset, distinct_test_sets
 from fedleaf_client.diagnosis.answers import is_sure
 from fedleaf_client.diagnosis.model import Model
-from fedleaf_client.ensemble.elsewhere import Answer, Answers, on_partners
+from fedleaf_client.ensemble.elsewhere import Answer, Answers, on_partners, photos_for
 from fedleaf_common.config.settings import Plan, Settings, load_settings
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
@@ -41,15 +41,16 @@ def partners_of(lab, labs, answers):
         asked.update(photo.digest for photo in photos)
         return [Answer(*answers[photo.digest]) for photo in photos]
 
-    model = Answers([leaf_class.key for leaf_class in lab.classes], ask, {})
     seeing = SimulatedDataset(**vars(lab), test_sets=distinct_test_sets(labs))
+    model = Answers([leaf_class.key for leaf_class in lab.classes], {})
+    model.extend(photos_for(seeing), ask)
     return on_partners(seeing, {"federated": model}), asked
 
 
 def test_classes_match_by_key_and_one_that_the_model_lacks_is_wrong():
     home = lab_of("home", bean_rust="a", bean_spot="b")
     away = lab_of("away", bean_wilt="cd", bean_spot="e", bean_rust="f", corn_rust="g")
-    answers = {"c": ("bean_rust", True), "d": ("bean_rust", False), "e": ("bean_spot", True), "f": ("bean_rust", True)}
+    answers = dict.fromkeys("abcf", ("bean_rust", True)) | {"d": ("bean_rust", False), "e": ("bean_spot", True)}
     partners, _ = partners_of(home, [home, away, lab_of("other crop", corn_rust="h")], answers)
     assert (partners.photos, list(partners.by_lab)) == (4, ["away"])
     assert dict(partners.federated) == {
@@ -59,7 +60,7 @@ def test_classes_match_by_key_and_one_that_the_model_lacks_is_wrong():
         "lacking": 2,
         "lacking_and_sure": 1,
     }
-    assert partners_of(home, [home], {})[0] is None
+    assert partners_of(home, [home], answers)[0] is None
 
 
 def test_a_test_set_that_a_hundred_labs_share_is_scored_once_and_is_no_evidence_about_elsewhere():
@@ -138,6 +139,20 @@ def test_the_figures_are_those_of_the_exported_model(three, lab, partner):
         assert (score.accuracy, score.sure_share, score.sure_accuracy) == expected
     stored = json.loads((three.root / "run" / "results.json").read_text())["labs"][lab]["partners"]
     assert stored["federated"]["accuracy"] - stored["alone"]["accuracy"] == stored["difference"]["accuracy"]
+
+
+def test_so_are_those_of_a_model_with_trained_members(federation):
+    east = federation.results.labs["east"]
+    score = getattr(east.partners.by_lab["west"], east.choice.exported)
+    expected = by_the_file(federation.out / "labs" / "east" / "model.onnx", federation.root / "west")
+    assert (score.accuracy, score.sure_share, score.sure_accuracy) == expected
+
+
+@pytest.mark.slow
+def test_the_networks_figures_on_a_held_out_lab_are_those_of_its_file(three):
+    score = three.results.hold_out["far"].network
+    expected = by_the_file(three.root / "run" / three.results.network["testcrop"].file, three.root / "far")
+    assert (score.accuracy, score.sure_share, score.sure_accuracy, score.lacking) == (*expected, 5)
 
 
 @pytest.mark.slow

@@ -63,13 +63,15 @@ def test_the_report_is_offline_leads_with_the_verdict_and_keeps_names_as_text(fe
     page = (federation.out / "report.html").read_text()
     assert all(address.startswith(("data:", "#")) for address in re.findall(r'(?:src|href)="([^"]*)', page))
     headings = [
-        "The verdict",
+        "Did joining help?",
+        "What it confuses",
+        "Each class",
         "Learning curves",
         "Confusion",
         "ROC curves,",
-        "Each class",
-        "Fusion rules",
+        "Each model at each lab",
         "Bytes sent",
+        "Fusion rules",
     ]
     assert sorted(headings, key=page.index) == headings
     assert "<b>$blotch$" not in page

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,9 +12,9 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from fedleaf_common.display import one_line, visible
-from fedleaf_common.reports import server_wording, wording
+from fedleaf_common.reports import diseases, new_places, server_wording, verdicts, wording
 from fedleaf_common.reports.wording import percent, points
-from fedleaf_common.results import Comparison, Results, ServerResults
+from fedleaf_common.results import Comparison, Evaluation, Results, ServerResults
 
 if TYPE_CHECKING:
     from fedleaf_client.diagnosis.answers import Diagnosis
@@ -32,14 +33,14 @@ def show_run(results: Results, out: Path) -> None:
     """Print a simulation's verdicts, and where its files are."""
     _show_results(results)
     if (out / "report.html").exists():
-        say(f"Report: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
+        say(f"\nReport: {out / 'report.html'}\nModels: {out / 'labs' / '<lab>' / 'model.onnx'}")
     else:
-        say(f"Results: {out / 'results.json'}")
-    for network in results.network.values():
-        if network.file:
-            say(f"For someone who is no lab: {out / network.file}")
-    for reason in dict.fromkeys(results.without_network.values()):
-        say(f"No model for someone who is no lab. {reason}")
+        say(f"\nResults: {out / 'results.json'}")
+    for model in results.network.values():
+        if model.file:
+            tested = f" ({percent(model.accuracy)} of {model.photos:,} test photos right)" if model.photos else ""
+            say(f"For someone who is no lab: {out / model.file}{tested}")
+    _lines(f"No model for someone who is no lab. {why}" for why in wording.without_network(results))
 
 
 def show_lab(results: Results, home: Path, run: Path) -> None:
@@ -47,7 +48,74 @@ def show_lab(results: Results, home: Path, run: Path) -> None:
     _show_results(results)
     if results.succession:
         say(f"{wording.succession(results.succession)} This run's model is {run / 'model.onnx'}.")
-    say(f"Report: {home / 'report.html'}\nModel: {home / 'model.onnx'}")
+    say(f"\nReport: {home / 'report.html'}\nModel: {home / 'model.onnx'}")
+
+
+def _show_results(results: Results) -> None:
+    if len(results.labs) == 1:
+        _show_one_lab(results, *results.labs)
+    else:
+        _show_several_labs(results)
+    for held in results.hold_out:
+        _lines(["", f"At {held}, which took no part:"])
+        table(new_places.HEADERS, new_places.rows(results, held))
+        _lines(new_places.lacking(results, held))
+    concerned = defaultdict(list)
+    for name, lab in results.labs.items():
+        for line in wording.cautions(lab):
+            concerned[line].append(name)
+    if notes := [*(f"{wording.some(labs)}: {line}" for line, labs in concerned.items()), *wording.design(results)]:
+        print()
+        _lines(notes)
+
+
+def _show_one_lab(results: Results, name: str) -> None:
+    lab = results.labs[name]
+    places = {"At home": verdicts.at_home(results, name)}
+    if lab.shares_classes_with is None and results.gain:
+        places["Across the network"] = verdicts.across_the_network(results)
+    _lines(f"{place}: {verdict.headline}. {' '.join(verdict.sentences)}" for place, verdict in places.items())
+    _lines(verdicts.exported(results, name))
+    if lab.exported_test:
+        print()
+        _show_classes(lab.exported_test)
+
+
+def _show_several_labs(results: Results) -> None:
+    judges = (verdicts.at_home, verdicts.elsewhere)
+    for judge, summary in zip(judges, verdicts.overall(results), strict=True):
+        say(summary)
+        judged = {name: judge(results, name) for name in results.labs}
+        if rows := [_verdict_row(name, verdict) for name, verdict in judged.items() if verdict.federated is not None]:
+            table(["Lab", "Federated", "Alone", "Gain in points", "Verdict"], rows)
+        print()
+    for name, lab in results.labs.items():
+        if lab.exported_test:
+            _lines([f"{name}: {diseases.confusions(lab.exported_test)[0]}"])
+        if lab.choice.exported == "alone":
+            _lines([f"{name}: {' '.join(verdicts.exported(results, name))}"])
+
+
+def _verdict_row(name: str, verdict: verdicts.Verdict) -> list[str]:
+    gain = verdict.gain
+    difference = f"{points(gain.accuracy)} ({' to '.join(map(points, gain.interval))})" if gain else "n/a"
+    word = {"good": "helped", "bad": "did harm", "level": "not clear", "untested": "n/a"}[verdict.tone]
+    return [name, percent(verdict.federated), percent(verdict.alone), difference, word]
+
+
+def _show_classes(evaluation: Evaluation) -> None:
+    rows = [
+        [label, str(figures.photos), *map(percent, (figures.recall, figures.sure_share, figures.sure_accuracy))]
+        for label, figures in evaluation.per_class.items()
+        if figures.photos
+    ]
+    table(["Class", "Photos", "Best guess right", "Gives an answer", "Is then right"], rows)
+    _lines(diseases.confusions(evaluation))
+
+
+def _lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(one_line(line))
 
 
 def show_server(results: ServerResults) -> None:
@@ -66,20 +134,6 @@ def show_server(results: ServerResults) -> None:
         say(line)
     if results.page:
         say(f"Status page: {results.page}")
-
-
-def _show_results(results: Results) -> None:
-    rows = []
-    for name, lab in results.labs.items():
-        accuracies = [percent(test.accuracy if test else None) for test in (lab.test.federated, lab.test.alone)]
-        gain = lab.test.difference
-        difference = f"{points(gain.accuracy)} ({' to '.join(map(points, gain.interval))})" if gain else "n/a"
-        rows.append([name, *accuracies, difference, lab.choice.exported])
-    table(["Lab", "Federated", "Alone", "Points (95% interval)", "Exported"], rows)
-    for name, lab in results.labs.items():
-        for line in wording.cautions(lab):
-            print(one_line(f"{name}: {line}"))
-    say(wording.overall(results))
 
 
 def show_comparison(comparison: Comparison, out: Path) -> None:
@@ -146,13 +200,8 @@ def show_evaluation(evaluation: "Assessment") -> None:
     """Print the figures of `evaluate`."""
     low, high = map(percent, evaluation.accuracy_interval)
     say(f"Accuracy {percent(evaluation.accuracy)} on {evaluation.photos} photos (95% interval {low} to {high})")
-    say(f"Macro-F1 {percent(evaluation.macro_f1)}\n{wording.confidence(evaluation)}")
-    rows = [
-        [label, str(figures.photos), *map(percent, (figures.precision, figures.recall, figures.f1))]
-        for label, figures in evaluation.per_class.items()
-        if figures.photos
-    ]
-    table(["Class", "Photos", "Precision", "Recall", "F1"], rows)
+    say(f"Macro-F1 {percent(evaluation.macro_f1)}, which weighs all classes alike\n{wording.confidence(evaluation)}")
+    _show_classes(evaluation)
     show_coverage(evaluation)
 
 

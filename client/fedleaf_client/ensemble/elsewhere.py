@@ -22,22 +22,18 @@ class Answer(NamedTuple):
 
 
 class Answers:
-    """One model's answers. It is asked about each distinct photo once. `keys` are the classes that it has."""
+    """The answers of a model with the classes `keys`. `known` holds them by the photo's digest."""
 
-    def __init__(
-        self, keys: Collection[str], ask: Callable[[Sequence[Photo]], list[Answer]], known: Mapping[str, Answer]
-    ) -> None:
-        """`known` are the answers that it has given already, by the photo's digest."""
+    def __init__(self, keys: Collection[str], known: Mapping[str, Answer]) -> None:
         self._keys = frozenset(keys)
-        self._ask = ask
         self._known = dict(known)
 
-    def learn(self, photos: Collection[Photo]) -> None:
-        """Ask about those of some photos that are new."""
+    def extend(self, photos: Collection[Photo], ask: Callable[[Sequence[Photo]], list[Answer]]) -> None:
+        """Ask the model about those of some photos that are new, and about each once."""
         new = list({photo.digest: photo for photo in photos if photo.digest not in self._known}.values())
         for start in range(0, len(new), _SCORED_TOGETHER):
             batch = new[start : start + _SCORED_TOGETHER]
-            self._known |= zip((photo.digest for photo in batch), self._ask(batch), strict=True)
+            self._known |= zip((photo.digest for photo in batch), ask(batch), strict=True)
 
     def right(self, cases: Collection[Case]) -> Flags:
         """Which of some cases it gets right, sure or not."""
@@ -57,6 +53,12 @@ class Answers:
         )
 
 
+def photos_for(lab: SimulatedDataset) -> list[Photo]:
+    """All the photos on which a lab's models are tested."""
+    by_name = _of_its_crops([*lab.test_sets, *lab.hold_out], lab)
+    return [photo for cases in by_name.values() for photo in cases.values()]
+
+
 def on_partners(lab: SimulatedDataset, models: Mapping[TrainingMode, Answers]) -> Partners | None:
     """The models' figures on the other labs' test photos of the lab's crops, or None if there are none."""
     others = _of_its_crops([test_set for test_set in lab.test_sets if test_set.labs != (lab.name,)], lab)
@@ -64,7 +66,7 @@ def on_partners(lab: SimulatedDataset, models: Mapping[TrainingMode, Answers]) -
     if not pooled:
         return None
     own = {photo.original for photo in lab.on("test")}
-    foreign = {case: photo for case, photo in pooled.items() if photo.original not in own}
+    foreign = [case for case, photo in pooled.items() if photo.original not in own]
     return Partners(
         **dict(_trial(pooled, models)),
         elsewhere=_trial(foreign, models) if foreign else None,
@@ -82,9 +84,7 @@ def _of_its_crops(test_sets: Sequence[TestSet], lab: SimulatedDataset) -> dict[s
     return {test_set.name: cases for test_set in test_sets if (cases := test_set.of_crops(crops))}
 
 
-def _trial(cases: Mapping[Case, Photo], models: Mapping[TrainingMode, Answers]) -> Trial:
-    for model in models.values():
-        model.learn(cases.values())
+def _trial(cases: Collection[Case], models: Mapping[TrainingMode, Answers]) -> Trial:
     federated = models["federated"].score(cases)
     if "alone" not in models:
         return Trial(photos=len(cases), federated=federated)

@@ -49,7 +49,7 @@ class Experiment(Record):
         given = value if isinstance(value, list | tuple | set) else [value]
         if not all(isinstance(name, str | PurePath) and str(name) for name in given):
             raise ValueError("give the name of a lab's folder, or a list of such names")
-        return sorted({PurePath(name).name or str(name) for name in given})
+        return sorted({PurePath(str(name)).name or str(name) for name in given})
 
     @field_validator("method", mode="before")
     @classmethod

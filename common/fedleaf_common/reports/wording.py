@@ -1,10 +1,10 @@
 """A lab's result in plain words, for the report and for the terminal."""
 
-from collections.abc import Sequence
-from statistics import fmean
-from typing import Literal
+from collections.abc import Iterable, Sequence
 
-from fedleaf_common.config.ensemble_spec import FROZEN
+from fedleaf_common.classes.names import normalise
+from fedleaf_common.config.ensemble_spec import FROZEN, SOLVED
+from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan
 from fedleaf_common.results import (
     Background,
@@ -19,11 +19,11 @@ from fedleaf_common.results import (
 )
 from fedleaf_common.updates import UpdateKey
 
-Tone = Literal["good", "bad", "level"]
-
 TELLING_BACKGROUND = (
     "In the lab's photos the background gives the class away, so the model may do far worse in a new field."
 )
+_NO_CROP = "unspecified"
+"""The crop that stored results give a lab that named none."""
 _FEW_PHOTOS = 10
 _METHODS = {
     "pooled": "backbones trained on all labs' photos in one place",
@@ -44,47 +44,25 @@ def points(difference: float) -> str:
     return f"{round(100 * difference, 1) + 0.0:+.1f}"
 
 
-def headline(lab: LabResult) -> tuple[str, Tone]:
-    """Return the verdict on federation. It claims a gain or loss only if all the interval is on one side of zero."""
-    if lab.test.federated is None:
-        return "Not tested", "level"
-    if lab.test.difference is None:
-        return "Not compared with training alone", "level"
-    low, high = lab.test.difference.interval
-    if low > 0:
-        return "Federation helped", "good"
-    if high < 0:
-        return "Training alone did better", "bad"
-    return "No clear difference", "level"
+def counted(count: int, thing: str) -> str:
+    """Return "1 photo", or "1,200 photos"."""
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
 
 
-def figures(lab: LabResult) -> str:
-    """Return the lab's test accuracy, federated and alone."""
-    test = lab.test
-    if test.federated is None:
-        return "This lab has no test photos, so its accuracy is unknown. Add photos, or a test folder."
-    text = f"The federated model got {percent(test.federated.accuracy)} of {test.federated.photos} test photos right"
-    if test.alone is None or test.difference is None:
-        return f"{text}."
-    low, high = test.difference.interval
-    return (
-        f"{text}, and the lab alone {percent(test.alone.accuracy)}: {points(test.difference.accuracy)} points, "
-        f"probably between {points(low)} and {points(high)}."
-    )
+def some(names: Sequence[str], most: int = 6) -> str:
+    """Return the first of some names, and how many others there are."""
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed
 
 
-def exported(lab: LabResult) -> str:
-    """Return which model was exported, and why."""
-    choice = lab.choice
-    model = "the federated model" if choice.exported == "federated" else "the model trained alone"
-    close = f"{choice.validation_photos} validation photos could not tell the two apart"
-    why = {
-        "better": f"it was clearly better on {choice.validation_photos} validation photos",
-        "too_close": close if choice.validation_photos else "there were no unseen validation photos to compare on",
-        "wanted_classes": "only it knows all the classes that this lab wants and others trained",
-        "not_compared": "training alone was switched off",
-    }[choice.reason]
-    return f"Exported {model}, because {why}."
+def readable(label: str) -> str:
+    """Return a class's name with spaces for its underscores."""
+    return " ".join(label.replace("_", " ").split()) or label
+
+
+def crops_named(crops: Iterable[str]) -> str:
+    """Return the crops that have a name, which may be none."""
+    return ", ".join(crop for crop in crops if normalise(crop) != _NO_CROP)
 
 
 def cautions(lab: LabResult) -> list[str]:
@@ -102,10 +80,13 @@ def cautions(lab: LabResult) -> list[str]:
     if lab.background and lab.background.far_above_chance:
         lines.append(TELLING_BACKGROUND)
     if lab.local:
-        lines.append(f"Too few labs shared these backbones, so they stayed local: {', '.join(lab.local)}.")
+        lines.append(f"Too few labs shared these parts of the model, so they stayed local: {', '.join(lab.local)}.")
     if lab.privacy:
         spend = f"epsilon {lab.privacy.epsilon:.2f} of {lab.privacy.budget:g}, at delta {lab.privacy.delta:g}"
-        lines.append(f"Privacy budget used: {spend}. It covers what the lab sent, not its model file or this report.")
+        lines.append(
+            f"Privacy budget used: {spend}. It limits what the lab's messages reveal of any one photo, and does not "
+            "cover its model file or this report."
+        )
     return lines
 
 
@@ -148,7 +129,27 @@ def confidence(evaluation: Evaluation) -> str:
     return f"It was sure of {share} of the photos, and right on {accuracy} of those. {gap}"
 
 
-def limits(lab: LabResult) -> list[str]:
+def making(lab: LabResult, results: Results) -> list[str]:
+    """Return what a lab's model learned where, as the model card tells it."""
+    lines = []
+    is_federated = lab.choice.exported == "federated"
+    if any(member.solved for member in (lab.own_recipe or results.recipe).members):
+        lines.append("It has a solved member: one that is calculated from a single look at each photo.")
+    if is_federated and lab.finished and lab.privacy:
+        lines.append(
+            "What the lab sent was noisy, under its privacy budget. So it finished the model on its own photos, "
+            "without noise. Nothing of that was sent."
+        )
+    elif is_federated and lab.finished:
+        lines.append("After the shared rounds, the lab finished it on its own photos. Nothing of that was sent.")
+    if lab.safeguards and lab.safeguards.familiar_from == "network":
+        lines.append("It says “not sure” if a picture is unlike its crop's photos at every lab of the network.")
+    elif lab.safeguards and lab.safeguards.familiar_photos:
+        lines.append("It says “not sure” if a picture is unlike this lab's own photos, as many from other places are.")
+    return lines
+
+
+def limits(lab: LabResult, results: Results) -> list[str]:
     """Return the limits that the model card lists."""
     lines = [
         "A disease that is not listed here may be taken for one that is.",
@@ -160,38 +161,48 @@ def limits(lab: LabResult) -> list[str]:
         lines.append(f"Fewer than {_FEW_PHOTOS} test photos, so little is known of: {', '.join(thin)}.")
     if lab.background and lab.background.far_above_chance:
         lines.append(f"The photos' backgrounds give their class away. {background(lab.background)}")
-    if not lab.safeguards:
-        lines.append("It is not calibrated, and answers even for a picture that shows no leaf.")
-    elif not lab.safeguards.familiar_photos:
-        lines.append("It had too few photos to learn how the crop looks, so it is never sure.")
-    elif not lab.safeguards.calibration_photos:
-        lines.append("Its confidence is not calibrated, since the lab has no photo to spare for that. Add photos.")
-    elif lab.safeguards.calibration_photos < 3 * _FEW_PHOTOS:
-        lines.append(f"Its confidence was calibrated on only {lab.safeguards.calibration_photos} validation photos.")
+    return lines + _weak_safeguards(lab, results)
+
+
+def design(results: Results) -> list[str]:
+    """Return what a reader must know of a run's design to read its verdict."""
+    lines = []
+    if method := _METHODS.get(results.plan.method):
+        lines.append(f"Here “federated” stands for a baseline: {method}.")
+    if strategy_of(results.rounds):
+        lines.append(strategy(results.rounds))
+    if results.hook:
+        lines.append(f"The labs trained with the hook {results.hook}.")
+    if len(results.labs) > 1 and all(lab.shares_classes_with == [] for lab in results.labs.values()):
+        lines.append("No two labs have a class in common, so expect little from joining.")
+    if results.continued and any(lab.test.alone for lab in results.labs.values()):
+        lines.append("The federated model went on from an earlier run, so it trained longer than each lab alone.")
     return lines
 
 
-def overall(results: Results) -> str:
-    """Return the run's result over all labs, with what is needed to read it."""
-    tests = [lab.test for lab in results.labs.values()]
-    federated = [test.federated.accuracy for test in tests if test.federated]
-    alone = [test.alone.accuracy for test in tests if test.alone]
-    if not federated:
-        return "No lab has test figures."
-    kind = "generated leaves" if results.generated else "test photos"
-    text = f"Mean accuracy on {kind}: {percent(fmean(federated))} federated"
-    text += f", {percent(fmean(alone))} alone." if alone else "."
-    if method := _METHODS.get(results.plan.method):
-        text += f" Here “federated” stands for a baseline: {method}."
-    if strategy_of(results.rounds):
-        text += f" {strategy(results.rounds)}"
-    if results.hook:
-        text += f" The labs trained with the hook {results.hook}."
-    if all(lab.shares_classes_with == [] for lab in results.labs.values()):
-        text += " No two labs have a class in common, so expect little from federation."
-    if results.continued and alone:
-        text += " The federation went on from an earlier run while each lab alone began afresh, so it trained longer."
-    return text
+def network(results: Results) -> list[str]:
+    """Return what the labs' summed counts say of the shared model, beside its gain."""
+    lines = []
+    scored = [summary for summary in results.rounds if summary.validation[1] > 0]
+    if scored and not results.gain:
+        right, photos = scored[-1].validation
+        when = f"After round {scored[-1].after}" if scored[-1].after else "At the start"
+        share = percent(min(max(right / photos, 0), 1))
+        lines.append(f"{when}, it got {share} of the labs' {counted(photos, 'validation photo')} right.")
+    if results.calibration:
+        limit = ", and when it finds a picture unfamiliar" if results.calibration.remoteness else ""
+        lines.append(f"The validation photos of {counted(results.calibration.labs, 'lab')} set its confidence{limit}.")
+    return lines if lines or results.gain else ["Too few labs gave validation counts to add them up."]
+
+
+def without_network(results: Results) -> list[str]:
+    """Return why some crops have no network's model."""
+    return list(dict.fromkeys(results.without_network.values()))
+
+
+def members(recipe: Recipe) -> str:
+    """Return a recipe's backbones, with the solved ones marked."""
+    return ", ".join(member.backbone + (" (solved)" if member.solved else "") for member in recipe.members)
 
 
 def strategy(rounds: Sequence[RoundSummary]) -> str:
@@ -252,7 +263,8 @@ def limitations(rounds: Sequence[RoundSummary]) -> list[str]:
     kept = [summary for summary in rounds if summary.fate == "kept" and summary.summed]
     keys = {UpdateKey.of(array) for summary in kept for array in summary.summed}
     backbones = sorted({key.backbone for key in keys if key})
-    if frozen := [name for name in backbones if UpdateKey("tail", name) not in keys and not name.endswith(FROZEN)]:
+    with_tails = [name for name in backbones if not name.endswith((FROZEN, SOLVED))]
+    if frozen := [name for name in with_tails if UpdateKey("tail", name) not in keys]:
         lines.append(
             f"Too few labs were without a privacy budget to train more than the projection of {', '.join(frozen)}."
         )
@@ -262,6 +274,26 @@ def limitations(rounds: Sequence[RoundSummary]) -> list[str]:
             "unnoticed. For privacy, counts are summed only within fixed groups of labs, and each group lacked a lab."
         )
     return lines
+
+
+def _weak_safeguards(lab: LabResult, results: Results) -> list[str]:
+    safeguards = lab.safeguards
+    if not safeguards:
+        return ["It is not calibrated, and answers even for a picture that shows no leaf."]
+    if safeguards.familiar_from == "lab" and not safeguards.familiar_photos:
+        return ["It had too few photos to learn how the crop looks, so it is never sure."]
+    if _is_calibrated_by_network(lab, results) or safeguards.calibration_photos >= 3 * _FEW_PHOTOS:
+        return []
+    if not safeguards.calibration_photos:
+        return ["Its confidence is not calibrated, since the lab has no photo to spare for that. Add photos."]
+    return [f"Its confidence was calibrated on only {counted(safeguards.calibration_photos, 'validation photo')}."]
+
+
+def _is_calibrated_by_network(lab: LabResult, results: Results) -> bool:
+    shared = results.calibration
+    if shared is None or lab.choice.exported == "alone" or lab.fusion:
+        return False
+    return (list(shared.members), shared.fusion) == (results.fusion.backbones, results.fusion.fusion)
 
 
 def _classes(lab: LabResult, source: Source) -> list[str]:
