@@ -27,7 +27,7 @@ def write_app(model: Model, out: Path, words: LocalWords, runtime_file: Path | N
     output_paths.require_own_folder(out / SETTINGS, "fedleaf app", "Give an empty folder as --out.")
     runtime = load_runtime(runtime_file, progress)
     wasm_paths, wasm_pieces = _in_pieces(runtime.wasm)
-    model_paths, model_pieces = _in_pieces(half_precision.halved_if_faithful(model, progress))
+    model_paths, model_pieces = _in_pieces(_even_bytes_first(half_precision.halved_if_faithful(model, progress)))
     page = page_files(model, words, {"script": _RUNTIME, "wasm": wasm_paths, "model": model_paths})
     downloads = {SETTINGS: page[SETTINGS]} | page | {_RUNTIME: runtime.script} | wasm_pieces | model_pieces
     downloads[_SERVICE_WORKER] = _service_worker(downloads)
@@ -46,6 +46,11 @@ def _require_plain_input(model: Model) -> None:
             f"{model.path} needs preprocessing that a browser cannot do ({stages}). Use `fedleaf serve`, which shows "
             "the same page and computes on this machine, or train with a recipe that has none, such as default."
         )
+
+
+def _even_bytes_first(data: bytes) -> bytes:
+    """The high and the low bytes of 16-bit weights compress far better apart. The page puts them back."""
+    return data[::2] + data[1::2]
 
 
 def _in_pieces(data: bytes) -> tuple[list[str], dict[str, bytes]]:

@@ -10,7 +10,7 @@ let session;
 
 export async function load({ on_device: paths }) {
   if (session) return {};
-  const [wasm, model] = await Promise.all([joined(paths.wasm), joined(paths.model)]).catch(() => []);
+  const [wasm, model] = await Promise.all([joined(paths.wasm), joined(paths.model).then(interleaved)]).catch(() => []);
   if (!model) return { trouble: "no_connection" };
   runtime = await import(new URL(paths.script, HOME));
   Object.assign(runtime.env.wasm, { wasmBinary: wasm, numThreads: 1 });
@@ -30,6 +30,14 @@ async function joined(paths) {
     whole.set(piece, filled);
     filled += piece.length;
   }
+  return whole;
+}
+
+// The model comes with its even bytes first and its odd ones after, which compresses better.
+function interleaved(bytes) {
+  const evens = Math.ceil(bytes.length / 2);
+  const whole = new Uint8Array(bytes.length);
+  for (let at = 0; at < whole.length; at++) whole[at] = bytes[(at >> 1) + (at & 1) * evens];
   return whole;
 }
 
