@@ -134,11 +134,12 @@ def test_each_class_has_its_answers_and_its_mistakes_in_words():
 
 
 def test_names_stay_text_and_a_missing_crop_has_no_name(capsys):
-    results = from_places(2)
+    results = from_places(2).model_copy(update={"generated": True})
     output.show_run(results, Path("run"))
     page = render(results)
     for text in (page, capsys.readouterr().out):
         assert "unspecified" not in text.casefold()
+        assert "generated leaves" in text.casefold()
         assert "\x1b" not in text
         assert "rust\\u001b[2J" in text
         assert "At far, which took no part" in text

@@ -52,6 +52,8 @@ def show_lab(results: Results, home: Path, run: Path) -> None:
 
 
 def _show_results(results: Results) -> None:
+    if results.generated:
+        say("These figures are on generated leaves, and say nothing about real crops.\n")
     if len(results.labs) == 1:
         _show_one_lab(results, *results.labs)
     else:

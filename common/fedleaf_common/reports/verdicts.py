@@ -111,9 +111,8 @@ def overall(results: Results) -> list[str]:
     """Return the verdicts of all labs in a sentence for home, and one for elsewhere."""
     home = [at_home(results, name) for name in results.labs]
     away = [elsewhere(results, name) for name in results.labs]
-    kind = "generated leaves" if results.generated else "their own test photos"
     return [
-        _tally("At home", home, kind) or "At home, no lab has test photos.",
+        _tally("At home", home, "their own test photos") or "At home, no lab has test photos.",
         _tally("Elsewhere", away, "other labs' test photos") or f"Elsewhere, nothing was tested. {_reason(away)}",
     ]
 
