@@ -63,6 +63,14 @@ def test_decisions_lie_over_a_table_whose_sides_and_plots_stay(tmp_path):
     assert not read(tmp_path).skipped
 
 
+def test_a_photo_from_the_field_app_keeps_its_plot_when_it_is_labelled(tmp_path):
+    fill(tmp_path, {"train/rust": 1, "train/healthy": 1})
+    put(tmp_path / "unlabelled/plant-3.jpg")
+    (tmp_path / "plots-1.csv").write_text("photo,plot\nplant-3.jpg,east\n")
+    decide(tmp_path, "unlabelled/plant-3.jpg,label,rust,")
+    assert {photo.path.name: photo.plot for photo in read(tmp_path).photos} == {"0.png": None, "plant-3.jpg": "east"}
+
+
 def test_no_photo_changes_its_side(tmp_path):
     fill(tmp_path, {"train/rust": 20, "train/healthy": 20, "test": 1})
     before = {photo.path: photo.side for photo in split.split(read(tmp_path)).photos}

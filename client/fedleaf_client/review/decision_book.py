@@ -55,7 +55,7 @@ class DecisionBook:
     @cached_property
     def is_spare(self) -> bool:
         """Whether decisions are kept outside the lab's folder, because that is or was read-only."""
-        return self._place.spare.exists() or not _can_write(self._place.own)
+        return self._place.has_spare or not _can_write(self._place.own)
 
     @property
     def classes(self) -> list[str]:

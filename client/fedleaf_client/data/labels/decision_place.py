@@ -25,9 +25,14 @@ class Place(NamedTuple):
     spare: Path
 
     @property
+    def has_spare(self) -> bool:
+        """Whether the spare file is in use. A service may not be let into its home folder, and then has none."""
+        return os.path.exists(self.spare)  # noqa: PTH110
+
+    @property
     def file(self) -> Path:
         """The file that holds the decisions, if there are any."""
-        return self.spare if self.spare.exists() else self.own
+        return self.spare if self.has_spare else self.own
 
 
 def place_of(lab: LabFolder) -> Place:
