@@ -84,6 +84,6 @@ export function outcome({ standing: [label, decided], filed }) {
 // A class without its underscores, and without the crop if all classes are of one.
 export function readable(label) {
   const crops = new Set([label, ...state.overview.classes].map((name) => name.match(/^(.+?)___./)?.[1]));
-  const name = crops.size === 1 ? label.replace(/^.+?___(?=.)/, "") : label.replace("___", ": ");
-  return name.replaceAll("_", " ");
+  const named = (_, crop, name) => (crops.size === 1 ? name : `${name} (${crop})`);
+  return label.replace(/^(.+?)___(.+)/, named).replaceAll("_", " ");
 }

@@ -8,7 +8,7 @@ const EMPTY = {
   answers: "No wrong test answer is left to look at.",
   decided: "Nothing is decided yet.",
 };
-const CLASS_KEYS = "1234567890";
+const CLASS_KEYS = "1234567890ABCDEFGHIJLMNOPQRSVW";
 const LIKELY = 0.5;
 const STRIP_BEFORE = 4;
 const STRIP_LENGTH = 24;
@@ -51,7 +51,7 @@ function lead() {
 function opinion(card) {
   if (card.standing[1]) return `Decided: ${outcome(card)}.`;
   if (card.suggested === null) return card.filed === null ? "Choose its class." : "No decision.";
-  const suggestion = `${readable(card.suggested)} (${percent(card.probability)})`;
+  const suggestion = `${readable(card.suggested)}, at ${percent(card.probability)}`;
   if (state.queue === "answers") return `The run's model answered ${suggestion}.`;
   if (card.doubt === null) return `Suggested: ${suggestion}.`;
   const verdict = card.doubt >= LIKELY ? "Likely wrong" : card.doubt >= 0.1 ? "Perhaps wrong" : "Probably right";
@@ -61,7 +61,7 @@ function opinion(card) {
 function choices(card, decide) {
   const { suggested, filed, standing } = card;
   // Only an answer that is likely right stands out.
-  const look = state.queue === "unlabelled" || card.doubt >= LIKELY ? "suggested" : "";
+  const look = (state.queue === "unlabelled" ? card.probability : card.doubt) >= LIKELY ? "suggested" : "";
   return [
     suggested && button("Y", `It is ${readable(suggested)}`, () => decide([suggested, true]), look),
     filed && button("K", `Keep ${readable(filed)}`, () => decide([filed, true])),
