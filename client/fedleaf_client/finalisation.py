@@ -74,7 +74,7 @@ class _FinalModel:
 
     def read(self, photos: Sequence[Photo]) -> "_Readings":
         """What model.onnx would give for some photos, from their cached features."""
-        scores = model_choice.member_scores(self.ensemble, photos)
+        scores = self.ensemble.scores(photos)
         probabilities = self.selection.contenders[self.mode].probabilities(scores)
         strangeness = self.detector.strangeness(photos, probabilities.argmax(-1))
         return _Readings(scores, probabilities, answers.is_sure(probabilities, strangeness, self.sure_from))

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from fedleaf_client.data import snapshot
 from fedleaf_client.data.dataset import Dataset, lab_name
 from fedleaf_client.data.labels.file_index import Side
+from fedleaf_client.data.labels.folders import means_unlabelled
 from fedleaf_common.config.recipe import Recipe
 from fedleaf_common.config.settings import Plan
 from fedleaf_common.errors import FedleafError
@@ -102,9 +103,13 @@ class RunFolder:
         return files.load(Manifest, self._manifest) if self._checkpoint.exists() else None
 
     def stored_classes(self) -> set[str]:
-        """The classes of a run of format 1 or 2, whose release took some readings of labels without asking."""
+        """The run's classes that today's reading might not give.
+
+        Formats 1 and 2 took some readings of labels without asking, and 0.3.0 took `unlabelled/` for a class.
+        """
         stored = self.begun()
-        return snapshot.stored_classes(map(self.home, stored.labs)) if stored and not stored.sources else set()
+        classes = snapshot.stored_classes(map(self.home, stored.labs)) if stored else set()
+        return set(filter(means_unlabelled, classes)) if stored and stored.sources else classes
 
     def as_stored(
         self, labs: Sequence[Dataset], sites: Mapping[Path, Dataset], sources: Mapping[str, str]

@@ -192,7 +192,7 @@ def saved(dataset, folder, spec):
     fusion = soft_vote(len(spec.members))
     (folder / "model.onnx").write_text(str(spec))
     torch_model.save(folder, graph_of(ensemble, fusion), state.offsets, spec.own.head, 0.7, CLASSES[:3])
-    return calibrated(fusion, ensemble.test().probabilities, 0.7)
+    return calibrated(fusion, ensemble.scores(ensemble.trainer.dataset.on("test")).probabilities, 0.7)
 
 
 DENSE = {"kind": "dense", "layers": (32, 24), "batch_norm": "hidden", "epochs": 2}

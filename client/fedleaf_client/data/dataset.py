@@ -272,9 +272,9 @@ def _cropless(file_index: FileIndex, classes: Sequence[LeafClass]) -> list[str]:
     bare = [c for c in classes if not any(file_index.classes[spelling][0] for spelling in c.folders)]
     if not bare or len(bare) == len(classes):
         return []
-    return [
-        f"Unlike the others, {some(c.label for c in bare)} name no crop, and count as: {some(c.crop for c in bare)}."
-    ]
+    named = [c.crop for c in bare if c.crop != lab_files.UNSPECIFIED]
+    counted = f", and count as: {some(named)}" if named else ""
+    return [f"Unlike the others, {some(c.label for c in bare)} name no crop{counted}."]
 
 
 def without_class_of_copies(lab: Dataset) -> Dataset:

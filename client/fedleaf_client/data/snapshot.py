@@ -7,12 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedleaf_client.data.dataset import Dataset, Photo
+from fedleaf_client.data.labels import decision_file
+from fedleaf_client.data.labels.decision_file import Decision, Decisions
 from fedleaf_client.data.labels.file_index import Side
 from fedleaf_client.data.labels.folders import shown
 from fedleaf_common.storage import files
 
 PHOTOS_FILE = "photos.json"
 TRAINED_FILE = "trained-photos.json"
+_DECISIONS_FILE = "decisions.csv"
 _MAY_BECOME: dict[Side, tuple[Side, ...]] = {
     "train": ("train", "validation", "test"),
     "validation": ("validation",),
@@ -48,6 +51,21 @@ def fingerprint(lab: Dataset) -> str:
 def save_photos(folder: Path, lab: Dataset) -> None:
     """Store the list of a lab's photos, with their classes and sides."""
     files.save(folder / PHOTOS_FILE, _list_photos(lab))
+
+
+def save_decisions(folder: Path, lab: Dataset) -> None:
+    """Store the decisions of `fedleaf review` that a lab's labels rest on."""
+    decision_file.write(folder / _DECISIONS_FILE, Decisions(_bare(lab.decisions)))
+
+
+def stored_decisions(folder: Path) -> Sequence[Decision]:
+    """The decisions that `save_decisions` stored. A run of 0.3.0 or earlier had none."""
+    return decision_file.read(folder / _DECISIONS_FILE).rows
+
+
+def has_decisions_of(folder: Path, lab: Dataset) -> bool:
+    """Whether the decisions stored in `folder` are those that the lab has now."""
+    return _bare(stored_decisions(folder)) == _bare(lab.decisions)
 
 
 def as_stored(lab: Dataset, found: Sequence[Photo], folder: Path, trained: Set[str]) -> Dataset:
@@ -114,6 +132,10 @@ def save_trained(folder: Path, digests: Set[str]) -> None:
 def load_trained(folder: Path) -> frozenset[str]:
     """The digests that `save_trained` stored."""
     return frozenset(files.load(_Trained, folder / TRAINED_FILE).sha256)
+
+
+def _bare(decisions: Iterable[Decision]) -> list[Decision]:
+    return [row._replace(others=(), line=0) for row in decisions if row.kind]
 
 
 def _stored(folders: Iterable[Path]) -> list[_ListedPhoto]:

@@ -1,10 +1,11 @@
 """`client join`: from an invite and a folder of photos to a model in the lab's home."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,14 @@ from fedleaf_client.deployment.sent_log import SentLog
 from fedleaf_client.deployment.settings import LabSettings
 from fedleaf_client.privacy.key import lab_key
 from fedleaf_common import identity
+from fedleaf_common.classes.class_list import AgreedClass
 from fedleaf_common.classes.names import normalise
 from fedleaf_common.config.recipe import load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.protocol import enrolment
 from fedleaf_common.protocol.enrolment import Handover, Invite, LabStatus
+from fedleaf_common.reports.wording import crops_named
 from fedleaf_common.results import Results
 
 _FIRST_CONTACT_S = 300
@@ -60,7 +63,8 @@ def join(
         load_recipe(settings.recipe)
     unfinished = [run.folder for run in season.seasons_in(home.runs)[-1:] if not run.concluded]
     classes = snapshot.stored_classes(unfinished)
-    dataset = read_dataset(photos, progress, name=invite.lab, crop=settings.crop, classes=classes)
+    read = partial(read_dataset, photos, progress, name=invite.lab, crop=settings.crop, classes=classes)
+    dataset = read()
     with home.claim():
         sent_openly = any(s.manifest and s.manifest.plan.epsilon is None for s in season.seasons_in(home.runs))
         for line in (*_overview(dataset, settings.crop), *disclosure(settings, sent_openly=sent_openly)):
@@ -71,7 +75,7 @@ def join(
         connection = Connection(invite, lab_key(home.path))
         with connection.http:
             names = NameCheck(home, confirm, progress)
-            member = _Member(connection, invite, home, dataset, settings, names, progress)
+            member = _Member(connection, invite, home, dataset, read, settings, names, progress)
             return member.take_part(next_season=next_season)
 
 
@@ -83,6 +87,7 @@ class _Member:
     invite: Invite
     home: Home
     dataset: Dataset
+    read: Callable[..., Dataset]
     settings: LabSettings
     names: NameCheck
     progress: Progress
@@ -102,6 +107,14 @@ class _Member:
         from fedleaf_client.deployment import participation
 
         return Joined(participation.publish(self.home, current, self.progress), current.folder)
+
+    def _dataset_for(self, run: Season, agreed: Sequence[AgreedClass], *, begun: bool) -> Dataset:
+        """The lab's photos for a run. One that has begun keeps its labels, whatever a review has decided since."""
+        dataset = self.dataset
+        if begun and run.manifest and not snapshot.has_decisions_of(run.folder, dataset):
+            self.progress.note("This run keeps the labels that it began with. Later decisions wait for the next.")
+            dataset = self.read(decisions=snapshot.stored_decisions(run.folder))
+        return self.names.apply(dataset, agreed, run, begun=begun)
 
     def _handover(self) -> Handover | None:
         """The model in the invite, unless the lab has made it already or the server has moved on."""
@@ -123,7 +136,7 @@ class _Member:
         self.progress.note(f"Run {handover.number} is complete. The invite carries its model, so no server is needed.")
         self.home.belong_to(self.invite, run=handover.number)
         current = season.season_for(self.home.runs, handover.briefing)
-        dataset = self.names.apply(self.dataset, handover.class_list.classes, current, begun=current.has_trained)
+        dataset = self._dataset_for(current, handover.class_list.classes, begun=current.has_trained)
         from fedleaf_client.deployment import participation
 
         participation.make_from(handover, self.home, current, dataset, self.settings, self.progress)
@@ -162,7 +175,7 @@ class _Member:
         self.progress.note(f"Enrolled at {self.connection.address} as {status.lab}, with key {key}.")
         with calling_in(self.connection):
             agreed = backoff.call(self.connection.class_list).classes
-            dataset = self.names.apply(self.dataset, agreed, current, begun=status.begun or current.has_trained)
+            dataset = self._dataset_for(current, agreed, begun=status.begun or current.has_trained)
             from fedleaf_client.deployment import participation
             from fedleaf_client.deployment.agent import Agent, RunErasedError
 
@@ -186,7 +199,8 @@ def _patience_s(home: Home, *, has_result: bool) -> float | None:
 def _overview(dataset: Dataset, crop: str | None) -> list[str]:
     crops = sorted({leaf_class.crop for leaf_class in dataset.classes})
     labels = ", ".join(leaf_class.label for leaf_class in dataset.classes)
-    lines = [f"{dataset.name}: crop {', '.join(crops)}; {len(dataset.photos)} photos", f"  Classes: {labels}"]
+    named = f"crop {crops_named(crops)}" if crops_named(crops) else "no crop named"
+    lines = [f"{dataset.name}: {named}; {len(dataset.photos)} photos", f"  Classes: {labels}"]
     if crop and normalise(crop) not in map(normalise, crops):
         lines.append(f"  The crop {crop} is not used: lab.toml or the folders' names come first.")
     if UNSPECIFIED in crops:

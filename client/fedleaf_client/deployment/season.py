@@ -106,6 +106,7 @@ def set_up(
     stored = season.manifest
     if not (begun and stored):
         snapshot.save_photos(season.folder, photos.dataset)
+        snapshot.save_decisions(season.folder, photos.dataset)
         snapshot.save_trained(season.folder, photos.trained)
         files.save(season.folder / run_manifest.FILE_NAME, wanted)
         return

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fedleaf_client.data.dataset import Photo
 from fedleaf_client.training.fitted_head import FittedHead
 from fedleaf_client.training.state import TrainingState
 from fedleaf_client.training.trainer import LocalTrainer
@@ -109,11 +110,12 @@ class Ensemble:
         members = self._members(self.state.validation(), self._stored[1] if self.spec.fits_heads else np.empty(0))
         return Scores(members, self._truth(members))
 
-    def test(self) -> Scores:
-        """The test photos' scores."""
-        photos = self.trainer.dataset.on("test")
+    def scores(self, photos: Sequence[Photo]) -> Scores:
+        """Any photos' scores, as the exported model computes them."""
         fitted = np.array([classifier.probabilities(photos, exact=True) for classifier in self.classifiers.values()])
-        return Scores(self._members(self.state.test(self.spec.anchored), fitted), self.trainer.truth(photos))
+        return Scores(
+            self._members(self.state.probabilities(self.spec.anchored, photos), fitted), self.trainer.truth(photos)
+        )
 
     @cached_property
     def _stored(self) -> tuple[_Fitted, Floats]:

@@ -4,10 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import softmax
 
-from fedleaf_client.data.dataset import Photo
-from fedleaf_client.ensemble.members import Ensemble, Scores
+from fedleaf_client.ensemble.members import Scores
 from fedleaf_common.arrays import Flags, Floats
 from fedleaf_common.fusion import calibration
 from fedleaf_common.fusion.rules import Fusion, fuse
@@ -40,17 +38,6 @@ class CalibratedEnsemble:
         result = np.zeros(scores.probabilities.shape[1:])
         result[:, self.columns] = calibration.calibrated(self.fusion, members, self.temperature)
         return result
-
-
-def member_scores(ensemble: Ensemble, photos: Sequence[Photo]) -> Scores:
-    """The members' scores for any photos, as the exported model computes them. Their labels give the truth."""
-    state = ensemble.state
-    offsets = {name: state.offsets[name] for name in ensemble.spec.anchored}
-    logits = ensemble.trainer.logits(offsets, state.heads, photos, exact=True)
-    anchored = np.zeros(logits.shape)
-    anchored[..., state.log.predictable] = softmax(logits[..., state.log.predictable].astype(float), axis=-1)
-    fitted = np.array([head.probabilities(photos, exact=True) for head in ensemble.classifiers.values()])
-    return Scores(ensemble._members(dict(zip(offsets, anchored, strict=True)), fitted), ensemble.trainer.truth(photos))
 
 
 def right(fusion: Fusion, scores: Scores) -> Flags:

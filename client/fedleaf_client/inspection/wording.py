@@ -13,7 +13,9 @@ def headline(found: Findings) -> str:
     """One line on the lab's photos, classes and crops."""
     plots = f", from {found.plots} plants or plots" if found.plots else ""
     photos = sum(found.classes.values())
-    return f"{photos:,} usable photos in {len(found.classes)} classes{plots}. Crop: {', '.join(found.crops)}."
+    named = wording.crops_named(found.crops)
+    crops = f"Crop: {named}" if named else "No crop is named"
+    return f"{photos:,} usable photos in {len(found.classes)} classes{plots}. {crops}."
 
 
 def cautions(found: Findings) -> list[str]:

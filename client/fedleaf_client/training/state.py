@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 
+from fedleaf_client.data.dataset import Photo
 from fedleaf_client.training.trainer import LocalTrainer, Offsets, RoundResult
 from fedleaf_common.arrays import Floats
 from fedleaf_common.fusion.rules import fuse, soft_vote
@@ -137,10 +138,9 @@ class TrainingState:
         logits = self._logits if self._logits.keys() == nothing.keys() else nothing
         return {name: _probabilities(values, self.log.predictable) for name, values in logits.items()}
 
-    def test(self, backbones: Sequence[str]) -> dict[str, Floats]:
-        """Some backbones' probabilities by name anchors, for the test photos."""
+    def probabilities(self, backbones: Sequence[str], photos: Sequence[Photo]) -> dict[str, Floats]:
+        """Some backbones' probabilities by name anchors, as the exported model computes them."""
         offsets = {name: self.offsets[name] for name in backbones}
-        photos = self._trainer.dataset.on("test")
         logits = self._trainer.logits(offsets, self.heads, photos, exact=True)
         return dict(zip(backbones, _probabilities(logits, self.log.predictable), strict=True))
 
