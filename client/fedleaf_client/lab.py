@@ -154,10 +154,11 @@ class Lab:
         if request.number == 1:
             self._warn_of_unshared(offsets)
         noisy = {name: offset for name, offset in offsets.items() if name not in trainer.extractor.spec.solved}
+        share = self.weight * request.levels / updates.TOP
         if self.privacy and noisy:
             result = self.privacy.train(noisy, request.number, state.heads)
         else:
-            result = trainer.train({} if self.privacy else offsets, request.number, state.heads)
+            result = trainer.train({} if self.privacy else offsets, request.number, state.heads, share=share)
         arrays = transfer.encoded(trainer.extractor, result.changes, request, weight=self.weight, parts=self.parts)
         state.trained(request.number, result)
         state.save()
@@ -197,7 +198,7 @@ class Lab:
         ensemble.fit()
         state.save()
         tunes = not self.privacy and self._may_count(state) and len(ensemble.validation().truth) > 0
-        calibrates = tunes and self.names_classes
+        calibrates = tunes and self.names_classes and bool(trainer.extractor.spec.anchored)
         return messages.Receipt(
             tunes=tunes, calibrates=calibrates, members=ensemble.spec.members, fusion=ensemble.spec.fusion
         )

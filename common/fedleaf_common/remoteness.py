@@ -21,7 +21,7 @@ Table = Mapping[int, tuple[int, int, int]]
 
 _UNIT = 2**16
 _LARGEST = 30
-_DEVIATIONS = 1.7
+_DEVIATIONS = 1.65
 _LEAST_DEVIATION = 0.3
 
 

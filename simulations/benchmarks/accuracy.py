@@ -45,14 +45,14 @@ def _figures(labs: Sequence[LabResult]) -> dict[str, float]:
     means = _means(
         {
             "federated": (test.accuracy for test in tests),
-            "alone": (lab.test.alone and lab.test.alone.accuracy for lab in labs),
+            "alone": (lab.test.alone.accuracy for lab in labs if lab.test.alone),
             "calibration_error": (test.calibration_error for test in exported),
             "sure": (test.sure_share for test in exported),
             "right_when_sure": (test.sure_accuracy for test in exported),
             "lacking_recall": (figures.recall for info, figures in classes if info.test and not info.train),
             "untaught_sure": (f.sure_share for info, f in classes if info.test and info.source == "untrained"),
             "partners": (trial.federated.accuracy for trial in abroad),
-            "partners_alone": (trial.alone and trial.alone.accuracy for trial in abroad),
+            "partners_alone": (trial.alone.accuracy for trial in abroad if trial.alone),
             "partners_sure": (trial.federated.sure_share for trial in abroad),
             "partners_right_when_sure": (trial.federated.sure_accuracy for trial in abroad),
             "held_out": (score.accuracy for score in held_out),

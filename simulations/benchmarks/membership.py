@@ -56,9 +56,7 @@ def _imitation_error(trainer: LocalTrainer, name: str, offset: Floats, photos: S
         assert isinstance(model, solved.SolvedModel)
         no_scores = np.zeros_like(trainer.anchors)
         measure = solved.Remoteness(model, [trainer.dataset.classes[0].crop], no_scores)
-        return trainer.extractor.mapped(name, trainer.plain_views(name, photos), lambda x: measure(model.embed(x)))[
-            :, 0
-        ]
+        return trainer.extractor.mapped(name, trainer.plain_views(name, photos), measure)[:, 0]
 
 
 def main(photos: Path, run: Path) -> None:

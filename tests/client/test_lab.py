@@ -340,5 +340,5 @@ def test_a_solved_member_never_gives_the_same_answer_to_two_questions(trainer, t
     solver = LocalTrainer(trainer.dataset, support.extractor(recipe, tmp_path)).solver(f"{MOBILENET}.solved", {})
     assert (solver.survey(1, 1) == solver.survey(1, 1)).all() and (solver.survey(1, 1) != solver.survey(2, 1)).any()
     start = np.zeros_like(solver.alone())
-    first, again, second = (solver.step(start, round_number).change for round_number in (1, 1, 2))
+    first, again, second = (solver.round(start, round_number, 1 / 3).change for round_number in (1, 1, 2))
     assert (first == again).all() and np.linalg.norm(first - second) > 0.03 * np.linalg.norm(first)

@@ -29,7 +29,7 @@ def finish_solved(trainer: LocalTrainer, state: TrainingState, lacking_its_work:
             continue
         solver = trainer.solver(name, state.heads)
         delivered = state.offsets[name]
-        offset = delivered + solver.step(delivered).change
+        offset = solver.finished(delivered, holds_own_work=name not in lacking_its_work)
         if name in lacking_its_work:
             unseen[name] = delivered
         if name in unseen or solver.validation_error(offset) < solver.validation_error(delivered):

@@ -47,19 +47,25 @@ class Tap(NamedTuple):
 
 
 class Branch(nn.Module):
-    """A tap's embeddings of a photo, in the rows of `heat_cells.with_cells`, and its signature of the photo."""
+    """A tap's embeddings of a photo, in the rows of `heat_cells.with_cells`, and its signature of the photo.
+
+    A solved member's signature is its trunk's output.
+    """
 
     def __init__(self, tap: Tap, model: MemberModel) -> None:
         super().__init__()
         self.backbone = model
         self.own_tail = tap.own_tail
         self.signs_by_trunk = tap.signs_by_trunk
+        self.is_solved = tap.backbone.member.solved
 
     def forward(self, pixels: list[Tensor]) -> list[Tensor]:
         (photos,) = pixels
         features = self.backbone.trunk_output(photos)
         embed = self.own_tail or self.backbone.embed
         embedding = embed(features).unflatten(0, (photos.shape[0], -1))
+        if self.is_solved:
+            return [embedding, features.unflatten(0, (photos.shape[0], -1))[:, 0]]
         return [embedding, pooling.moments(features) if self.signs_by_trunk else embedding[:, 0]]
 
 
@@ -170,9 +176,7 @@ class _Builder:
 
     def fused(self, names: Sequence[str], fusion: Fusion, *, own: bool) -> MemberHeads:
         """The members with a weight in a fusion. `own` says that they are those of the lab's own recipe."""
-        used = [i for i, weight in enumerate(fusion.weights) if weight or not any(fusion.weights)]
-        lists = {field: values for field, values in fusion if isinstance(values, tuple) and values}
-        kept = fusion.model_copy(update={field: tuple(values[i] for i in used) for field, values in lists.items()})
+        used, kept = fusion.without_idle_members()
         return MemberHeads([self._member(names[i], own=own) for i in used], kept)
 
     def require_tap(self, name: str) -> None:

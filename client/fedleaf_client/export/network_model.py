@@ -60,8 +60,7 @@ class NetworkModel:
         members = softmax(np.array(logits, float), axis=-1)
         probabilities = calibration.calibrated(plan.calibration.fusion, members, plan.calibration.temperature)
         measure = self._remoteness().to(extractor.hardware.device)
-        with self._backbones[plan.judge].using(self._offsets[plan.judge]) as model:
-            remoteness = extractor.mapped(plan.judge, views, lambda features: measure(model.embed(features)))[:, 0]
+        remoteness = extractor.mapped(plan.judge, views, measure)[:, 0]
         strangeness = np.exp(remoteness - plan.limit)
         return Answers(probabilities, answers.is_sure(probabilities, strangeness, answers.sure_from(len(plan.classes))))
 
@@ -80,10 +79,7 @@ class NetworkModel:
     def _graph(self) -> Graph:
         """The graph, laid out as a lab's is, so that the two share their traces."""
         plan = self.plan
-        fusion = plan.calibration.fusion
-        used = [place for place, weight in enumerate(fusion.weights) if weight or not any(fusion.weights)]
-        lists = {field: values for field, values in fusion if isinstance(values, tuple) and values}
-        kept = fusion.model_copy(update={field: tuple(values[i] for i in used) for field, values in lists.items()})
+        used, kept = plan.calibration.fusion.without_idle_members()
         answering = [plan.calibration.members[place] for place in used]
         source = PREPARED_INPUT if plan.preparation.stages else INPUT
         taps = [Tap(name, self._backbones[name], source, True) for name in dict.fromkeys([*answering, plan.judge])]

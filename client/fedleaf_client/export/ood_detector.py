@@ -127,6 +127,8 @@ def _signatures(ensemble: Ensemble, graph: Graph, photos: Sequence[Photo], *, ex
 
 def _signature(ensemble: Ensemble, tap: Tap, views: Sequence[View]) -> Floats:
     extractor = ensemble.trainer.extractor
+    if tap.backbone.member.solved:
+        return extractor.mapped(tap.name, views, lambda features: features)
     if tap.signs_by_trunk:
         return extractor.moments(tap.name, views)
     with tap.backbone.using(ensemble.state.offsets[tap.name]) as model:

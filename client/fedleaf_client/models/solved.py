@@ -4,6 +4,7 @@ The projection gives the answer. The second layer, `familiarity`, imitates a fix
 photos, and fails to on pictures that are unlike them.
 """
 
+import copy
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -26,15 +27,13 @@ SHARPNESS = 8.0
 _DOUBT = 2.0
 """How much a weak best score adds to remoteness. Other crops, shot alike, are often imitated well but score low."""
 _HEAD_RIDGE = 0.01
+_STATISTICS = 3
 _LONGEST = 1.3
 """The length to which an odd picture's features are cut, so that it neither scores high nor sways a fit."""
 
 
 class SolvedModel(MemberModel):
-    """A solved member. Its trunk gives the pooled features, and its tail only standardises them.
-
-    Familiarity is judged on the `deepest` of those features: the last stage's of the first backbone.
-    """
+    """A solved member. Its trunk gives the pooled features, and its tail only standardises them."""
 
     def __init__(self, networks: Sequence[nn.Module], member: MemberRecipe) -> None:
         pooled = [_PooledStages(network, own) for network, own in zip(networks, member.networks, strict=True)]
@@ -43,10 +42,16 @@ class SolvedModel(MemberModel):
         trunk = nn.Sequential(_Joined(pooled)).requires_grad_(False)
         tail = nn.Sequential(_Standardise(widths))
         super().__init__(families.Cut(trunk, tail, (0, 0, 0), (1, 1, 1)), member.side)
-        self.deepest = slice(sum(widths[0][:-1]), sum(widths[0]))
         self.familiarity = nn.Linear(widths[0][-1], names.CROP_WIDTH)
         for weight in self.familiarity.parameters():
             nn.init.zeros_(weight)
+
+    @property
+    def standardise(self) -> "_Standardise":
+        """Its tail's one layer."""
+        (layer,) = self.tail.children()
+        assert isinstance(layer, _Standardise)
+        return layer
 
 
 class Remoteness(nn.Module):
@@ -63,7 +68,7 @@ class Remoteness(nn.Module):
     def __init__(self, model: SolvedModel, crops: Sequence[str], head: Floats) -> None:
         """`head` has a row for each class that the model can answer."""
         super().__init__()
-        self.deepest = model.deepest
+        self.standardise = copy.deepcopy(model.standardise).requires_grad_(False)
         imitation = model.familiarity.weight.detach().T
         rows = imitation.new_tensor(head / SHARPNESS)
         projection: Any = model.projection
@@ -72,20 +77,15 @@ class Remoteness(nn.Module):
         self.register_buffer("scores", (rows @ projection.weight.detach()).T.contiguous())
         self.register_buffer("score_bias", rows @ projection.bias.detach())
 
-    def forward(self, embedding: Tensor) -> Tensor:
-        """The remoteness of photos from each crop, shaped (photos, crops)."""
-        errors = deepest_features(embedding, self.deepest) @ self.errors + self.bias
-        return remoteness_of(errors, embedding @ self.scores + self.score_bias).T
+    def forward(self, features: Tensor) -> Tensor:
+        """The remoteness from each crop, shaped (photos, crops), for the trunk's output."""
+        errors = self.standardise.deepest(features) @ self.errors + self.bias
+        return remoteness_of(errors, self.standardise(features) @ self.scores + self.score_bias).T
 
 
 def remoteness_of(errors: Tensor, scores: Tensor) -> Tensor:
     """Each photo's remoteness, from its errors of imitation and its classes' scores, both along the last axis."""
     return (errors.square().sum(-1) + 1e-12).log() - _DOUBT * scores.amax(-1)
-
-
-def deepest_features(embedding: Tensor, deepest: slice) -> Tensor:
-    """The features that familiarity is judged on, at unit length."""
-    return embedding[:, deepest] / _length(embedding[:, deepest])
 
 
 def crop_matrices(crops: Sequence[str], like: Tensor) -> Tensor:
@@ -162,13 +162,23 @@ class _Standardise(nn.Module):
         total = sum(map(sum, widths))
         shares = [torch.full((width,), sum(own) / (total * len(own) * width)) for own in widths for width in own]
         self.register_buffer("shares", torch.cat(shares))
+        self._deepest = slice(sum(widths[0][:-1]), sum(widths[0]))
         self.mean = nn.Parameter(torch.zeros(total))
         self.log_scale = nn.Parameter(torch.zeros(total))
 
     def forward(self, features: Tensor) -> Tensor:
         rows = (features - self.mean) * ((-self.log_scale).exp() * self.shares.sqrt())
-        return rows / (_length(rows) / _LONGEST).clamp(min=1)
+        length = (rows.square().sum(1, keepdim=True) + 1e-12).sqrt()
+        return rows / (length / _LONGEST).clamp(min=1)
 
+    def deepest(self, features: Tensor) -> Tensor:
+        """The features that familiarity is judged on: those of the first backbone's last stage, centred.
 
-def _length(rows: Tensor) -> Tensor:
-    return (rows.square().sum(1, keepdim=True) + 1e-12).sqrt()
+        Each of the three statistics has one scale, and no length is cut. Scales for single features, or rows of unit
+        length, would hide how far a picture lies from a federation that has only one crop.
+        """
+        centred = (features - self.mean)[:, self._deepest].chunk(_STATISTICS, 1)
+        variances = (2 * self.log_scale[self._deepest]).exp().chunk(_STATISTICS)
+        return torch.cat(
+            [part / (_STATISTICS * own.sum()).sqrt() for part, own in zip(centred, variances, strict=True)], 1
+        )

@@ -15,15 +15,19 @@ from fedleaf_client.models import solved
 from fedleaf_client.models.solved import Remoteness, SolvedModel
 from fedleaf_client.training.features import FeatureExtractor
 from fedleaf_client.training.least_squares import BLOCK, LeastSquares
-from fedleaf_common import moments
+from fedleaf_common import moments, schedule
 from fedleaf_common.arrays import Floats, Integers
 from fedleaf_common.seeds import derive_seed
 
-_RIDGE = 0.5
-_RIDGE_PHOTOS = 500
-"""Beyond so many photos a step's ridge grows with them. Few rounds would otherwise fit every wrong label."""
+_OWN_RIDGE = 0.3
+_FINISHING_STEPS = 7
+"""A finish is as short as one of so many steps, if the weights hold the lab's work already."""
+_RIDGE_PER_PHOTO = 0.001
 _ALONE_RIDGES = (0.03, 0.1, 0.3, 1.0, 3.0)
-_FAMILIARITY_RIDGE_PER_PHOTO = 0.01
+_FAMILIARITY_RIDGE = 0.5
+_FAMILIARITY_PHOTOS = 100
+"""Beyond so many photos that ridge grows with them, or a large lab would teach the layer to imitate on any picture."""
+_FEWEST_STEPS = 0.5
 _JITTER = 0.2
 _SURVEYED_SHARE = 2 / 3
 
@@ -74,16 +78,23 @@ class Solver:
         count = min(round(_SURVEYED_SHARE * len(drawn)), BLOCK)
         return self._moments([self.photos[place] for place in drawn[:count]], weight)
 
-    def step(self, offset: Floats, round_number: int | None = None) -> Fit:
-        """One proximal step from an offset. In a round, each photo counts secretly a little more or less than once.
+    def round(self, offset: Floats, round_number: int, share: float) -> Fit:
+        """One proximal step from an offset, for a lab that has this `share` in the mean over labs.
 
-        The server can then never get the same change twice, and cancel it between two sums.
+        The step's ridge is such that all the run's rounds amount to the member's `ridge`, however many labs and rounds
+        there are. Each photo counts secretly a little more or less than once, so the server never gets the same change
+        twice, to cancel between two sums.
         """
-        weights = np.ones(len(self.photos))
-        if round_number is not None:
-            weights = self._secret_rng("round", round_number).uniform(1 - _JITTER, 1 + _JITTER, len(self.photos))
+        weights = self._secret_rng("round", round_number).uniform(1 - _JITTER, 1 + _JITTER, len(self.photos))
         problem = self._problem(offset, weights)
-        return Fit(self._change(problem, self._ridge), problem.loss)
+        steps = share * schedule.solved_steps(self.extractor.plan.rounds)
+        ridge = max(steps * self.extractor.backbones[self.name].member.ridge, self._ridge_for_size)
+        return Fit(self._change(problem, ridge, steps), problem.loss)
+
+    def finished(self, offset: Floats, *, holds_own_work: bool) -> Floats:
+        """An offset after one step by the lab itself. The step is a short one if the offset knows these photos."""
+        steps = _FINISHING_STEPS if holds_own_work else 1
+        return offset + self._change(self._problem(offset), max(steps * _OWN_RIDGE, self._ridge_for_size), steps)
 
     def alone(self) -> Floats:
         """The offset that the lab reaches by itself: with its own moments, and the ridge that suits it best."""
@@ -92,13 +103,13 @@ class Solver:
         return start + self._change(problem, self._best_ridge(start, problem))
 
     def left_out_remoteness(self, start: Floats | None, columns: Sequence[int]) -> Floats | None:
-        """The remoteness that each training photo would have, had it been left out of a `step` from `start`.
+        """The remoteness that each training photo would have, had it been left out of `finished` from `start`.
 
         Without a start, that is for `alone`. A large lab gets None, and has validation photos enough.
         """
         own_start = self._own_start() if start is None else start
         problem = self._problem(own_start)
-        ridge = self._best_ridge(own_start, problem) if start is None else self._ridge
+        ridge = self._best_ridge(own_start, problem) if start is None else max(_OWN_RIDGE, self._ridge_for_size)
         errors = problem.familiarity.left_out(self._familiarity_ridge, self._groups)
         residuals = problem.projection.left_out(ridge, self._groups)
         if errors is None or residuals is None:
@@ -113,7 +124,7 @@ class Solver:
         with self.extractor.backbones[self.name].using(offset) as model:
             assert isinstance(model, SolvedModel)
             measure = Remoteness(model, self.crops, solved.head_for(self.anchors)[columns])
-            by_crop = self.extractor.mapped(self.name, self._views(photos), lambda rows: measure(model.embed(rows)))
+            by_crop = self.extractor.mapped(self.name, self._views(photos), measure)
         return by_crop[np.arange(len(photos)), self.crop_indexes([photo.label for photo in photos])]
 
     def validation_error(self, offset: Floats) -> float:
@@ -124,12 +135,13 @@ class Solver:
         return float(np.square(projected - self.anchors[[photo.label for photo in self.validation]]).sum())
 
     @property
-    def _ridge(self) -> float:
-        return _RIDGE * max(1, len(self.photos) / _RIDGE_PHOTOS)
+    def _ridge_for_size(self) -> float:
+        """The least ridge of a step. With less, a large lab would fit every wrong label."""
+        return _RIDGE_PER_PHOTO * len(self.photos)
 
     @property
     def _familiarity_ridge(self) -> float:
-        return max(1, _FAMILIARITY_RIDGE_PER_PHOTO * len(self.photos))
+        return _FAMILIARITY_RIDGE * max(1, len(self.photos) / _FAMILIARITY_PHOTOS)
 
     @property
     def _groups(self) -> list[list[int]]:
@@ -161,8 +173,10 @@ class Solver:
 
         return min(_ALONE_RIDGES, key=error)
 
-    def _change(self, problem: _Problem, ridge: float) -> Floats:
-        solution = torch.cat([problem.projection.change(ridge), problem.familiarity.change(self._familiarity_ridge)])
+    def _change(self, problem: _Problem, ridge: float, steps: float = 1) -> Floats:
+        """The change to the offset, as one of so many `steps` that the lab's photos get."""
+        familiarity = problem.familiarity.change(self._familiarity_ridge * max(steps, _FEWEST_STEPS))
+        solution = torch.cat([problem.projection.change(ridge), familiarity])
         return np.pad(solution.cpu().numpy(), (self.extractor.backbones[self.name].pin.moments.stop, 0))
 
     @torch.no_grad()
@@ -178,10 +192,11 @@ class Solver:
                 photos = self.photos[block]
                 labels = [photo.label for photo in photos]
                 counts = 1 if weights is None else head.new_tensor(weights[block])[:, None]
-                embedding = model.embed(self._features(photos))
+                features = self._features(photos)
+                embedding = model.embed(features)
                 projected = model.from_embedding(embedding)
                 projection.add(embedding, counts * (self._targets(photos) - projected))
-                deepest = solved.deepest_features(embedding, model.deepest)
+                deepest = model.standardise.deepest(features)
                 imitated = (deepest @ matrices)[self.crop_indexes(labels), range(len(photos))]
                 familiarity.add(deepest, counts * (imitated - model.familiarity(deepest)))
                 loss -= float((projected @ head.T).log_softmax(1)[range(len(photos)), labels].sum())

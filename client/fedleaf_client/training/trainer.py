@@ -83,8 +83,10 @@ class LocalTrainer:
         self.validation = [photo for photo in self.validation if photo.digest not in digests] or self.validation
         self.stand_ins = [photo for photo in self.stand_ins if photo.digest not in digests]
 
-    def train(self, offsets: Offsets, round_number: int, heads: Heads, *, alone: bool = False) -> RoundResult:
-        """Run a round from `offsets` and `heads`, which are left as they are."""
+    def train(
+        self, offsets: Offsets, round_number: int, heads: Heads, *, alone: bool = False, share: float = 1
+    ) -> RoundResult:
+        """Run a round from `offsets` and `heads`, which are left as they are. The lab has this `share` in the mean."""
         hook = None if alone else self.hook
         changes = {}
         new_heads = dict(heads)
@@ -92,7 +94,7 @@ class LocalTrainer:
         for name, offset in offsets.items():
             backbone = self.extractor.backbones[name]
             if backbone.member.solved:
-                changes[name], loss = self.solver(name, heads).step(offset, round_number)
+                changes[name], loss = self.solver(name, heads).round(offset, round_number, share)
                 losses.append(loss)
                 continue
             head = self.head(name, heads).requires_grad_(name in heads)

@@ -50,10 +50,11 @@ class MemberRecipe(_Digested):
     and so a round's traffic. `layers` replaces the head's for this member.
 
     A `solved` member stays frozen, and labs solve its projection by least squares, on its features and those of the
-    `joined` backbones. Any other member may have its projection solved for the first `solved_rounds`, and then train.
+    `joined` backbones. The higher its `ridge`, the less it keeps of single photos. Any other member may have its
+    projection solved for the first `solved_rounds`, and then train.
     """
 
-    later_fields = ("frozen", "solved", "joined", "solved_rounds")
+    later_fields = ("frozen", "solved", "joined", "ridge", "solved_rounds")
 
     backbone: BackboneName
     size: Side = 224
@@ -65,6 +66,7 @@ class MemberRecipe(_Digested):
     frozen: bool = False
     solved: bool = False
     joined: tuple[Joined, ...] = Field((), max_length=4)
+    ridge: float = Field(0.8, ge=0.05, le=100)
     solved_rounds: int = Field(0, ge=0)
 
     @model_validator(mode="after")

@@ -37,6 +37,12 @@ class Fusion(Record):
             raise ValueError(f"the rule {self.rule} needs a mean and a deviation for each member")
         return self
 
+    def without_idle_members(self) -> tuple[list[int], Self]:
+        """Return the places of the members that have a weight, and this fusion of just those."""
+        used = [place for place, weight in enumerate(self.weights) if weight or not any(self.weights)]
+        lists = {field: values for field, values in self if isinstance(values, tuple) and values}
+        return used, self.model_copy(update={field: tuple(values[i] for i in used) for field, values in lists.items()})
+
 
 @dataclass(frozen=True)
 class Candidate:

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedleaf_common import schedule
 from fedleaf_common.updates import UpdateKey, squared_norm
 from fedleaf_server.aggregation.decoding import RoundUpdates, Summed
 from fedleaf_server.checkpoint import Backbones
 from fedleaf_server.strategies.rule import Step
 
-_FULL_PACE = (2.5, 0.7)
-_CAREFUL_PACE = (1.8, 0.5)
 _MOST_LABS = 0.75
 
 
@@ -50,15 +49,9 @@ class ScaledFedAvg:
         return Step(offsets, steps, remembered)
 
     def _pace(self, updates: RoundUpdates, key: UpdateKey) -> tuple[float, float]:
-        """The step and the momentum for a solved member.
-
-        They overshoot where all labs agree, and a plain mean in the last round takes that back. A round without
-        many of the labs is a noisy one, and gets less of both.
-        """
-        if updates.request.number == self.rounds:
-            return 1.0, 0.0
+        """The step and the momentum for a solved member."""
         present = updates.weight(updates.total.summed[key.change]) / updates.weight(updates.history.holders(key))
-        step, momentum = _FULL_PACE if present >= _MOST_LABS else _CAREFUL_PACE
+        step, momentum = schedule.solved_pace(updates.request.number, self.rounds, most_labs=present >= _MOST_LABS)
         return min(step, self.max_server_step), momentum
 
 
