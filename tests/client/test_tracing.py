@@ -83,3 +83,21 @@ def test_a_layer_that_serves_twice_and_a_tied_weight_are_traced_and_left_whole(t
     for _ in range(2):
         check(Twice())
     assert len(traces) == 1
+
+
+class Unscriptable(nn.Module):
+    """The TorchScript exporter cannot take a size that is read from a tensor here."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+
+    def forward(self, inputs):
+        return [nn.functional.layer_norm(self.layer(inputs[0]), inputs[0].shape[-1:])]
+
+
+@pytest.mark.slow
+def test_a_module_that_only_the_newer_exporter_takes_is_traced_without_a_word(capfd):
+    graph = tracing.graph_of(Unscriptable().eval(), {"rows": torch.zeros(2, 3)}, ["out"])
+    assert "LayerNormalization" in [node.op_type for node in graph.node]
+    assert capfd.readouterr().out == ""

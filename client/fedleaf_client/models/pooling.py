@@ -42,7 +42,7 @@ class TokenStatistics(Pool):
 
     def standardised(self, tokens: Tensor) -> Tensor:
         """Tokens with a mean of 0 and a deviation of 1 over their channels. A few would otherwise outweigh the rest."""
-        return nn.functional.layer_norm(tokens.float(), tokens.shape[-1:])
+        return nn.functional.layer_norm(tokens.float(), (int(tokens.shape[-1]),))
 
     def forward(self, maps: Tensor) -> Tensor:
         tokens = self.standardised(maps)

@@ -41,7 +41,7 @@ class SolvedModel(MemberModel):
             widths = [[row.shape[1] for row in one.eval()(torch.zeros(2, 3, one.size, one.size))] for one in pooled]
         trunk = nn.Sequential(_Joined(pooled)).requires_grad_(False)
         tail = nn.Sequential(_Standardise(widths))
-        super().__init__(families.Cut(trunk, tail, (0, 0, 0), (1, 1, 1)), member.side)
+        super().__init__(families.Cut(trunk, tail, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)), member.side)
         self.familiarity = nn.Linear(widths[0][-1], names.CROP_WIDTH)
         for weight in self.familiarity.parameters():
             nn.init.zeros_(weight)

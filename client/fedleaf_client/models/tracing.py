@@ -112,7 +112,7 @@ def _by_torchscript(module: nn.Module, example: Mapping[str, Tensor], outputs: S
     device = next(iter(weights.values())).device
     inputs = [torch.zeros(tensor.shape, dtype=tensor.dtype, device=device) for tensor in example.values()]
     file: Any = io.BytesIO()
-    with _quietly(), torch.no_grad():
+    with _quietly(), _without_graph_dumps(), torch.no_grad():
         results = module(inputs)
         torch.onnx.export(
             module,
@@ -197,6 +197,18 @@ def _quietly() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
+
+
+@contextmanager
+def _without_graph_dumps() -> Iterator[None]:
+    """A scope in which the TorchScript exporter fails silently. No option stops it writing the graph to stdout."""
+    native: Any = torch._C
+    log = native._jit_onnx_log
+    native._jit_onnx_log = lambda *parts: None
+    try:
+        yield
+    finally:
+        native._jit_onnx_log = log
 
 
 @contextmanager
