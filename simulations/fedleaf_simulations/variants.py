@@ -44,7 +44,10 @@ def _ablations(recipe: Recipe) -> dict[str, dict[str, Any]]:
     augmentation = recipe.augmentation
     if augmentation.views > 1:
         for name in ("augmentation", augmentation.kind):
-            changes[name] = {"augmentation": dict(augmentation) | {"views": 1}}
+            members = [member.model_copy(update={"views": 1}) for member in recipe.members]
+            changes[name] = {"augmentation": dict(augmentation) | {"views": 1}, "members": members}
+    if augmentation.colour:
+        changes["colour"] = {"augmentation": dict(augmentation) | {"colour": 0}}
     changes |= {name: {"balance": dict(recipe.balance) | {name: False}} for name, used in recipe.balance if used}
     if recipe.fusion.optimiser != "none" and len(recipe.members) > 1 and not recipe.head.concatenate:
         changes["tuning"] = {"fusion": dict(recipe.fusion) | {"optimiser": "none"}}

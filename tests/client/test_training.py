@@ -10,13 +10,14 @@ import torch
 import support
 from fedleaf_client.data.dataset import Photo, read_dataset
 from fedleaf_client.ensemble import model_choice
+from fedleaf_client.imaging.views import ViewTransform
 from fedleaf_client.models import families, fast_layers, partial_layers, pooling, pretrained
 from fedleaf_client.models.backbone import Backbone
 from fedleaf_client.training.batches import round_batches
 from fedleaf_client.training.cache import FILE_NAME
 from fedleaf_client.training.device import pick_hardware
 from fedleaf_client.training.trainer import LocalTrainer
-from fedleaf_common.config.recipe import MemberRecipe, Recipe, Training, load_recipe
+from fedleaf_common.config.recipe import Augmentation, MemberRecipe, Recipe, Training, load_recipe
 from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from support import CLASSES, MOBILENET, RESNET, make_lab
@@ -183,3 +184,13 @@ def test_a_narrowed_tail_starts_as_the_whole_one_and_merges_to_what_it_learned(b
             torch.testing.assert_close(model.embed(features), learned)
     with pytest.raises(FedleafError, match="Raise its max_weights"):
         Backbone(MemberRecipe(backbone=backbone, size=64, max_weights=1000), None)
+
+
+def test_colour_changes_only_the_augmented_views(tmp_path):
+    photo = read_dataset(make_lab(tmp_path / "lab", CLASSES[:2], train=1, test=0), Progress()).photos[0]
+    steps = Recipe(members=[{"backbone": MOBILENET, "size": 64}]).preparation
+    still = {"min_area": 1, "brightness": 0, "contrast": 0}
+    usual, coloured = (ViewTransform(steps, Augmentation(**still, colour=colour), 0, []) for colour in (0, 0.4))
+    assert (usual.pixels(photo, 0) == coloured.pixels(photo, 0)).all()
+    assert np.abs(usual.pixels(photo, 1).mean((0, 1)) - coloured.pixels(photo, 1).mean((0, 1))).max() > 5
+    assert usual.key(1) != coloured.key(1)

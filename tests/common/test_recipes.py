@@ -69,6 +69,7 @@ def test_tuned_is_the_default_of_earlier_releases_with_the_same_digest():
     ("keys", "problem"),
     [
         ('joined = [{ backbone = "resnet18" }]', "joined needs solved"),
+        ("solved = true\nviews = 3", "must not exceed augmentation.views"),
         ("solved = true\nmax_weights = 500_000", "trains no tail"),
         ("solved = true\nsolved_rounds = 2", "solved_rounds without solved"),
         ('solved = true\n[head]\nkind = "dense"', "a solved member needs"),

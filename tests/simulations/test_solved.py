@@ -41,7 +41,7 @@ def labs(tmp_path_factory):
     return SimpleNamespace(
         folders=folders,
         solved=written(root / "solved.toml", f"rounds = 4\n{SOLVED_MEMBER}"),
-        both=written(root / "both.toml", f"rounds = 3\n{SOLVED_MEMBER}{TRAINED_MEMBER}"),
+        both=written(root / "both.toml", f"rounds = 3\n{SOLVED_MEMBER}views = 2\n{TRAINED_MEMBER}"),
     )
 
 

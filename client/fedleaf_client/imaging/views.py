@@ -1,7 +1,8 @@
 """The views of a photo that the trunks see: the plain one, and a few augmented ones that depend only on the seed."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import albumentations
@@ -23,7 +24,7 @@ PLAIN = 0
 
 
 class ViewTransform:
-    """One recipe's way of showing photos to its `backbones`. Those that are `plain_only` see no augmented view."""
+    """One recipe's way of showing photos to its `backbones`. Those in `solved_views` see only so many views."""
 
     def __init__(
         self,
@@ -31,11 +32,11 @@ class ViewTransform:
         augmentation: Augmentation,
         seed: int,
         backbones: Sequence[str],
-        plain_only: Sequence[str] = (),
+        solved_views: Mapping[str, int] = MappingProxyType({}),
     ) -> None:
         self.preparation = preparation
         self.backbones = tuple(backbones)
-        self._plain_only = frozenset(plain_only)
+        self._solved_views = dict(solved_views)
         self._seed = seed
         self._crops_first = augmentation.kind == "crop" and not preparation.stages
         self._augment = albumentations.Compose(_transforms(augmentation, preparation.size))
@@ -43,9 +44,10 @@ class ViewTransform:
         self._augmented_key = _short_digest(self._plain_key, augmentation.digest, str(seed))
 
     def seen_by(self, view: "View") -> list[str]:
-        """The backbones that see a view. A blend of two photos, or a tile of one, is an augmented sample too."""
-        is_plain = view.number == PLAIN and type(view.photo) is Photo
-        return [name for name in self.backbones if is_plain or name not in self._plain_only]
+        """The backbones that see a view. A solved one sees no blend of two photos, and no tile of one."""
+        is_whole = type(view.photo) is Photo
+        solved = self._solved_views
+        return [name for name in self.backbones if name not in solved or (is_whole and view.number < solved[name])]
 
     def key(self, view_number: int) -> str:
         """A name for all that decides a view's pixels, beside its photo."""
@@ -87,7 +89,7 @@ def _transforms(augmentation: Augmentation, size: int) -> list[Any]:
     crop = albumentations.RandomResizedCrop((size, size), scale=(augmentation.min_area, 1))
     if augmentation.kind == "crop":
         light = albumentations.RandomBrightnessContrast(augmentation.brightness, augmentation.contrast, p=0.8)
-        return [crop, albumentations.D4(p=1), light]
+        return [crop, albumentations.D4(p=1), light, *_colour_changes(augmentation.colour)]
     affine = albumentations.Affine(
         scale=(1 - augmentation.zoom, 1 + augmentation.zoom),
         translate_percent=(-augmentation.shift, augmentation.shift),
@@ -105,6 +107,17 @@ def _transforms(augmentation: Augmentation, size: int) -> list[Any]:
     if augmentation.min_area < 1:
         transforms.append(crop)
     return transforms
+
+
+def _colour_changes(strength: float) -> list[Any]:
+    """Another camera's colours. At a strength of 0.4, hue moves by up to 18 degrees and each channel by up to 20."""
+    if not strength:
+        return []
+    shift = (-50 * strength, 50 * strength)
+    return [
+        albumentations.ColorJitter((1, 1), (1, 1), (1 - strength, 1 + strength), (-strength / 8, strength / 8), p=1),
+        albumentations.RGBShift(shift, shift, shift, p=1),
+    ]
 
 
 def _short_digest(*parts: str) -> str:

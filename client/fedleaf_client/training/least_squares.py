@@ -18,7 +18,9 @@ class LeastSquares:
     Memory does not grow beyond one block of photos and a square of the features, and time grows linearly.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, weight: float = 1) -> None:
+        """Each row counts as much as its `weight` against the ridge."""
+        self._weight = weight
         self._first: tuple[Tensor, Tensor] | None = None
         self._sums: tuple[Tensor, Tensor] | None = None
 
@@ -39,10 +41,10 @@ class LeastSquares:
         """The change to the layer's weight and then to its bias, as one flat vector."""
         if self._first is not None:
             rows, residuals = self._first
-            solution = rows.T @ torch.cholesky_solve(residuals, _factor(rows @ rows.T, ridge))
+            solution = rows.T @ torch.cholesky_solve(residuals, _factor(rows @ rows.T, ridge / self._weight))
         else:
             assert self._sums is not None
-            solution = torch.cholesky_solve(self._sums[1], _factor(self._sums[0].clone(), ridge))
+            solution = torch.cholesky_solve(self._sums[1], _factor(self._sums[0].clone(), ridge / self._weight))
         return torch.cat([solution[:-1].T.flatten(), _CONSTANT * solution[-1]])
 
     def left_out(self, ridge: float, groups: Iterable[Sequence[int]]) -> Tensor | None:
@@ -53,7 +55,7 @@ class LeastSquares:
         if self._first is None:
             return None
         rows, residuals = self._first
-        inverse = torch.cholesky_inverse(_factor(rows @ rows.T, ridge))
+        inverse = torch.cholesky_inverse(_factor(rows @ rows.T, ridge / self._weight))
         weights = inverse @ residuals
         left = weights / inverse.diagonal()[:, None]
         for group in (list(group) for group in groups if len(group) > 1):

@@ -42,8 +42,8 @@ def pipeline_for(
 ) -> DataPipeline:
     """A recipe's pipeline for a lab. `photos` are the training photos, the only ones that may shape a stage."""
     steps = preparation.tuned_on(recipe.preparation, photos, seed)
-    plain_only = [name for name, member in backbones.items() if member.solved]
-    transform = ViewTransform(steps, recipe.augmentation, seed, list(backbones), plain_only)
+    solved_views = {name: member.views for name, member in backbones.items() if member.solved}
+    transform = ViewTransform(steps, recipe.augmentation, seed, list(backbones), solved_views)
     return DataPipeline(recipe, transform, extra_samples(photos, recipe.balance, steps.size, seed))
 
 

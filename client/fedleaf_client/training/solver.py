@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +68,12 @@ class Solver:
         """The crops of the lab's classes."""
         return sorted({leaf_class.crop for leaf_class in self.dataset.classes})
 
+    @cached_property
+    def _samples(self) -> list[View]:
+        """What the member is solved on: the plain view of each photo, then each further view of them all."""
+        numbers = range(self.extractor.backbones[self.name].member.views)
+        return [View(self.transform, photo, number) for number in numbers for photo in self.photos]
+
     def crop_indexes(self, labels: Sequence[int]) -> list[int]:
         """For each of some classes, the place of its crop in `crops`."""
         places = {crop: place for place, crop in enumerate(self.crops)}
@@ -86,7 +93,7 @@ class Solver:
         twice, to cancel between two sums.
         """
         weights = self._secret_rng("round", round_number).uniform(1 - _JITTER, 1 + _JITTER, len(self.photos))
-        problem = self._problem(offset, weights)
+        problem = self._problem(offset, np.resize(weights, len(self._samples)))
         steps = share * schedule.solved_steps(self.extractor.plan.rounds)
         ridge = max(steps * self.extractor.backbones[self.name].member.ridge, self._ridge_for_size)
         return Fit(self._change(problem, ridge, steps), problem.loss)
@@ -115,7 +122,9 @@ class Solver:
         if errors is None or residuals is None:
             return None
         head = residuals.new_tensor(solved.head_for(self.anchors)[columns] / solved.SHARPNESS)
-        return solved.remoteness_of(errors, (self._targets(self.photos) - residuals) @ head.T).cpu().numpy()
+        plain = slice(len(self.photos))
+        scores = (self._targets(self.photos) - residuals[plain]) @ head.T
+        return solved.remoteness_of(errors[plain], scores).cpu().numpy()
 
     def remoteness(self, offset: Floats, photos: Sequence[Photo], columns: Sequence[int]) -> Floats:
         """How remote photos are from their own crops, for a model that can answer the classes in `columns`."""
@@ -145,10 +154,10 @@ class Solver:
 
     @property
     def _groups(self) -> list[list[int]]:
-        """The places of the photos that must be left out together: copies, and those of one plot."""
+        """The places of the samples that must be left out together: a photo's views, its copies, and its plot's."""
         places = defaultdict(list)
-        for place, photo in enumerate(self.photos):
-            places[photo.group].append(place)
+        for place, view in enumerate(self._samples):
+            places[view.photo.group].append(place)
         return list(places.values())
 
     def _own_start(self) -> Floats:
@@ -169,7 +178,7 @@ class Solver:
             residuals = problem.projection.left_out(ridge, self._groups)
             if residuals is None:
                 return self.validation_error(start + self._change(problem, ridge))
-            return float(residuals.square().sum())
+            return float(residuals[: len(self.photos)].square().sum())
 
         return min(_ALONE_RIDGES, key=error)
 
@@ -181,18 +190,20 @@ class Solver:
 
     @torch.no_grad()
     def _problem(self, offset: Floats, weights: Floats | None = None) -> _Problem:
-        projection = LeastSquares()
-        familiarity = LeastSquares()
+        # A photo's views are much alike, so together they count for less than as many photos.
+        weight = self.extractor.backbones[self.name].member.views ** -0.5
+        projection = LeastSquares(weight)
+        familiarity = LeastSquares(weight)
         loss = 0.0
         with self.extractor.backbones[self.name].using(offset) as model:
             assert isinstance(model, SolvedModel)
             matrices = solved.crop_matrices(self.crops, model.familiarity.weight.T)
             head = matrices.new_tensor(solved.head_for(self.anchors))
             for block in self._blocks():
-                photos = self.photos[block]
+                photos = [view.photo for view in self._samples[block]]
                 labels = [photo.label for photo in photos]
                 counts = 1 if weights is None else head.new_tensor(weights[block])[:, None]
-                features = self._features(photos)
+                features = self.extractor.features(self.name, self._samples[block])
                 embedding = model.embed(features)
                 projected = model.from_embedding(embedding)
                 projection.add(embedding, counts * (self._targets(photos) - projected))
@@ -200,10 +211,10 @@ class Solver:
                 imitated = (deepest @ matrices)[self.crop_indexes(labels), range(len(photos))]
                 familiarity.add(deepest, counts * (imitated - model.familiarity(deepest)))
                 loss -= float((projected @ head.T).log_softmax(1)[range(len(photos)), labels].sum())
-        return _Problem(projection, familiarity, loss / len(self.photos))
+        return _Problem(projection, familiarity, loss / len(self._samples))
 
     def _blocks(self) -> Iterator[slice]:
-        return (slice(start, start + BLOCK) for start in range(0, len(self.photos), BLOCK))
+        return (slice(start, start + BLOCK) for start in range(0, len(self._samples), BLOCK))
 
     def _targets(self, photos: Sequence[Photo]) -> Tensor:
         return torch.tensor(self.anchors[[photo.label for photo in photos]], device=self.extractor.hardware.device)

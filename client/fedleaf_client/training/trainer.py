@@ -219,7 +219,8 @@ class LocalTrainer:
         for pipeline in pipelines:
             members = [self.extractor.backbones[name].member for name in pipeline.transform.backbones]
             if plan.epsilon or any(member.solved or member.solved_rounds for member in members):
-                views += [View(pipeline.transform, photo) for photo in self.dataset.on("train")]
+                numbers = range(max(member.views for member in members))
+                views += [View(pipeline.transform, photo, n) for photo in self.dataset.on("train") for n in numbers]
             if not all(member.solved for member in members):
                 views += self._views_in(pipeline, range(1, plan.rounds + 1))
         views += [View(pipeline.transform, photo) for pipeline in pipelines for photo in self.validation]

@@ -126,7 +126,6 @@ def common_part(recipe: Recipe) -> Recipe | None:
     members = [member.model_copy(update={"layers": None}) for member in recipe.members if member.backbone != ECNN]
     if not members:
         return None
-    plain = Recipe(members=members, training=recipe.training)
     if recipe.head.kind != "anchors":
-        return plain
-    return plain.model_copy(update={"augmentation": recipe.augmentation, "fusion": recipe.fusion})
+        return Recipe(members=members, training=recipe.training)
+    return Recipe(members=members, training=recipe.training, augmentation=recipe.augmentation, fusion=recipe.fusion)

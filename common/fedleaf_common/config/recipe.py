@@ -50,11 +50,11 @@ class MemberRecipe(_Digested):
     and so a round's traffic. `layers` replaces the head's for this member.
 
     A `solved` member stays frozen, and labs solve its projection by least squares, on its features and those of the
-    `joined` backbones. The higher its `ridge`, the less it keeps of single photos. Any other member may have its
-    projection solved for the first `solved_rounds`, and then train.
+    `joined` backbones. It is solved on the first `views` of each photo. The higher its `ridge`, the less it keeps of
+    single photos. Any other member may have its projection solved for the first `solved_rounds`, and then train.
     """
 
-    later_fields = ("frozen", "solved", "joined", "ridge", "solved_rounds")
+    later_fields = ("frozen", "solved", "joined", "ridge", "views", "solved_rounds")
 
     backbone: BackboneName
     size: Side = 224
@@ -67,14 +67,15 @@ class MemberRecipe(_Digested):
     solved: bool = False
     joined: tuple[Joined, ...] = Field((), max_length=4)
     ridge: float = Field(0.8, ge=0.05, le=100)
+    views: int = Field(1, ge=1, le=64)
     solved_rounds: int = Field(0, ge=0)
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
         if self.whole and self.max_weights:
             raise ValueError("whole trains every weight, so it cannot go with max_weights")
-        if self.joined and not self.solved:
-            raise ValueError("joined needs solved = true")
+        if (self.joined or self.views > 1) and not self.solved:
+            raise ValueError(f"{'joined' if self.joined else 'views'} needs solved = true")
         if self.solved and (
             self.whole or self.max_weights or self.frozen or self.solved_rounds or self.tail_stages > 1
         ):
@@ -95,13 +96,16 @@ class MemberRecipe(_Digested):
         return max(network.size for network in self.networks)
 
 
-class Augmentation(Record):
+class Augmentation(_Digested):
     """How the cached views of a training photo differ. The first is always the plain one.
 
-    crop: a random crop of at least `min_area`, flips, quarter turns, `brightness` and `contrast`.
+    crop: a random crop of at least `min_area`, flips, quarter turns, `brightness` and `contrast`. With `colour`,
+        also another camera's saturation, hue and white balance.
     affine: the same crop, `flips`, and `rotate` and `shear` in degrees, `zoom` and `shift` as shares.
     gloar: the jute paper's transform, which sets its own strength.
     """
+
+    later_fields = ("colour",)
 
     kind: Literal["crop", "affine", "gloar"] = "crop"
     views: int = Field(2, ge=1, le=64)
@@ -113,6 +117,7 @@ class Augmentation(Record):
     shear: float = Field(0, ge=0, le=45)
     zoom: float = Field(0, ge=0, le=0.5)
     shift: float = Field(0, ge=0, le=0.5)
+    colour: float = Field(0, ge=0, le=1)
 
 
 class Balance(Record):
@@ -204,6 +209,9 @@ class Recipe(_Digested):
         problems = {
             "each backbone may appear only once in members, or once solved and once not": len(distinct)
             < len(self.members),
+            "members.views must not exceed augmentation.views": any(
+                m.views > self.augmentation.views for m in self.members
+            ),
             'a solved member needs head.kind "anchors"': head.kind != "anchors" and any(m.solved for m in self.members),
             "leaf_crop must be the first stage of preprocess": any(
                 isinstance(s, LeafCrop) for s in self.preprocess[1:]
