@@ -154,11 +154,11 @@ class Lab:
         if request.number == 1:
             self._warn_of_unshared(offsets)
         noisy = {name: offset for name, offset in offsets.items() if name not in trainer.extractor.spec.solved}
-        share = self.weight * request.levels / updates.TOP
+        shares = {name: self.weight / max(total, self.weight) for name, total in request.solving.items()}
         if self.privacy and noisy:
             result = self.privacy.train(noisy, request.number, state.heads)
         else:
-            result = trainer.train({} if self.privacy else offsets, request.number, state.heads, share=share)
+            result = trainer.train({} if self.privacy else offsets, request.number, state.heads, shares=shares)
         arrays = transfer.encoded(trainer.extractor, result.changes, request, weight=self.weight, parts=self.parts)
         state.trained(request.number, result)
         state.save()

@@ -54,14 +54,17 @@ def _request(federation: Federation, round_number: int) -> messages.Train:
     """The part of a round's request that is the same for all labs. Solving has no learning rate to fall."""
     history = federation.history
     lr_scale = schedule.lr_scale(round_number, federation.plan.rounds)
-    enrolled = [history.labs[lab] for lab in _sampled(federation, round_number) if lab in history.labs]
+    sampled = [lab for lab in _sampled(federation, round_number) if lab in history.labs]
+    weights = {lab: history.labs[lab].profile.weight for lab in sampled}
+    solutions = [key for key in history.update_keys if key.part == "solution"]
     return messages.Train(
         **federation.state.weights()[0],
         offsets={},
         number=round_number,
         score=history.latest_score,
         limits={n: reach if history.pins[n].is_solved else reach * lr_scale for n, reach in history.limits.items()},
-        levels=updates.levels_for(sum(lab.profile.weight for lab in enrolled)),
+        levels=updates.levels_for(sum(weights.values())),
+        solving={key.backbone: sum(weights.get(lab, 0) for lab in history.holders(key)) for key in solutions},
     )
 
 

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 from statistics import fmean
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -84,9 +85,18 @@ class LocalTrainer:
         self.stand_ins = [photo for photo in self.stand_ins if photo.digest not in digests]
 
     def train(
-        self, offsets: Offsets, round_number: int, heads: Heads, *, alone: bool = False, share: float = 1
+        self,
+        offsets: Offsets,
+        round_number: int,
+        heads: Heads,
+        *,
+        alone: bool = False,
+        shares: Mapping[str, float] = MappingProxyType({}),
     ) -> RoundResult:
-        """Run a round from `offsets` and `heads`, which are left as they are. The lab has this `share` in the mean."""
+        """Run a round from `offsets` and `heads`, which are left as they are.
+
+        `shares` has the lab's share in the mean of each solved member. It is 1 where none is given.
+        """
         hook = None if alone else self.hook
         changes = {}
         new_heads = dict(heads)
@@ -94,7 +104,7 @@ class LocalTrainer:
         for name, offset in offsets.items():
             backbone = self.extractor.backbones[name]
             if backbone.member.solved:
-                changes[name], loss = self.solver(name, heads).round(offset, round_number, share)
+                changes[name], loss = self.solver(name, heads).round(offset, round_number, shares.get(name, 1))
                 losses.append(loss)
                 continue
             head = self.head(name, heads).requires_grad_(name in heads)

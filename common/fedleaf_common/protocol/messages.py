@@ -280,7 +280,8 @@ class Weights(Request):
 class Train(Weights, Question):
     """A request to train for one round. `limits` and `levels` set the integer scale of the changes.
 
-    `score` is the run's latest, which the lab only shows.
+    `solving` has, for each solved member, the weight of all the labs that are asked to add to it. `score` is the run's
+    latest, which the lab only shows.
     """
 
     message_type = "train.round"
@@ -288,6 +289,7 @@ class Train(Weights, Question):
     number: int = Field(ge=1)
     limits: dict[str, Annotated[float, Field(gt=0)]]
     levels: int = Field(ge=1)
+    solving: dict[str, Annotated[int, Field(ge=0, le=MAX_LABS * MAX_LAB_WEIGHT)]] = {}
     score: SummedScore | None = None
 
     @property
