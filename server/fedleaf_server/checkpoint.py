@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 from typing import Any, ClassVar
 
 import numpy as np
@@ -127,10 +128,18 @@ class History(files.Stored, frozen=False):
         ]
 
     def contributed_by(self, lab: str) -> tuple[str, ...]:
-        """Return the shared backbones that hold at least one round of a lab's work."""
-        kept = [summary for summary in self.rounds if summary.fate == "kept"]
-        keys = [UpdateKey(self.pins[name].last_part, name) for name in self.limits]
-        return tuple(key.backbone for key in keys if any(lab in summary.labs_in(key) for summary in kept))
+        """Return the shared backbones that hold a lab's work: a round of it, or in a solved member a fair part."""
+        return tuple(name for name in self.limits if self._rounds_in(name)[lab] and not self.lags(lab, name))
+
+    def lags(self, lab: str, backbone: str) -> bool:
+        """Return whether a solved member has under half as many rounds of a lab as of most, and so barely knows it."""
+        holders = self.holders(UpdateKey("solution", backbone)) if self.pins[backbone].is_solved else []
+        rounds = self._rounds_in(backbone)
+        return bool(holders) and 2 * rounds[lab] < median(rounds[holder] for holder in holders)
+
+    def _rounds_in(self, backbone: str) -> Counter[str]:
+        key = UpdateKey(self.pins[backbone].last_part, backbone)
+        return Counter(lab for summary in self.rounds if summary.fate == "kept" for lab in summary.labs_in(key))
 
     def set_labs(self, labs: Mapping[str, Enrolled]) -> None:
         """Enrol the labs that a run begins with, in place of any others."""

@@ -30,6 +30,8 @@ def calibrate(federation: Federation, delivered: str, tuning: Tuning) -> Network
         for lab, receipt in history.receipts.items()
         if receipt.calibrates and set(members) <= {*history.shared_by(lab)} & {*receipt.members}
     ]
+    # To a member that has barely learned them, a lab's photos are as remote as any picture. They would set no limit.
+    labs = [lab for lab in labs if not any(history.lags(lab, member) for member in members)]
     question = messages.Calibrate(delivered=delivered, members=members, fusion=fusion)
     total, _ = sum_counts(federation, question, labs, _CALIBRATION, groups=dict.fromkeys(_CALIBRATION, labs))
     if total is None or total.summed.keys() != _CALIBRATION.keys():

@@ -15,6 +15,7 @@ from fedleaf_common.errors import FedleafError
 from fedleaf_common.progress import Progress
 from fedleaf_common.protocol import wire
 from fedleaf_server.checkpoint import Checkpoint
+from fedleaf_simulations.setup import Simulation
 from fedleaf_simulations.simulate import simulate
 from support import CLASSES, MOBILENET, captured, make_lab, run
 
@@ -114,7 +115,7 @@ def test_a_lab_with_a_budget_changes_nothing_in_a_solved_member_and_finishes_it_
         "trained",
         "validation",
     }
-    np.testing.assert_allclose(offsets(tmp_path / "with")[SOLVED], offsets(tmp_path / "without")[SOLVED], atol=2e-3)
+    np.testing.assert_allclose(offsets(tmp_path / "with")[SOLVED], offsets(tmp_path / "without")[SOLVED], atol=2e-4)
     assert results.labs["a"].finished == [SOLVED]
     assert results.labs["a"].test.federated.accuracy > 0.9
 
@@ -127,6 +128,21 @@ def test_labs_are_told_when_a_budget_keeps_a_member_local(labs, tmp_path, monkey
     assert f"{MOBILENET} trains only its projection" in told
     assert f"b solves {SOLVED} by itself" in told
     assert results.labs["a"].finished == [MOBILENET]
+
+
+def test_a_lab_that_missed_most_rounds_sets_no_limit_and_catches_up_by_itself(labs, tmp_path, monkeypatch):
+    monkeypatch.setattr(Simulation, "dropped", lambda self, round_number: {"d"} if round_number < 4 else set())
+    results = run(labs.folders, tmp_path, labs.solved, dropouts=0.1, **QUICK)
+    assert results.calibration.labs == 3
+    assert results.labs["d"].finished == [SOLVED]
+
+
+def test_labs_that_name_no_crop_know_only_their_own_photos(labs, tmp_path):
+    unnamed = [
+        shutil.copytree(lab, tmp_path / lab.name, ignore=shutil.ignore_patterns("*.toml")) for lab in labs.folders
+    ]
+    results = run(unnamed[1:], tmp_path / "run", labs.solved, rounds=1, **QUICK)
+    assert {lab.safeguards.familiar_from for lab in results.labs.values()} == {"lab"}
 
 
 def test_with_local_heads_nothing_of_a_solved_member_is_sent(labs, tmp_path):

@@ -80,6 +80,11 @@ def _build(
     begun_with = current.manifest.recipe if begun and current.manifest else None
     recipe = _recipe(briefing, begun_with, dataset, settings)
     spec = spec_for(recipe, briefing.recipe)
+    if settings.local_heads and len(spec.solved) == len(spec.backbones):
+        raise FedleafError(
+            "With local heads a lab keeps its solved members to itself, and this run has no others, so nothing would "
+            "be shared. Join with --name-anchors, or ask the coordinator for the recipe default or tuned."
+        )
     if spec.common or recipe == briefing.recipe:
         policy.check_recipe(briefing.recipe, settings)
     if recipe == briefing.recipe:

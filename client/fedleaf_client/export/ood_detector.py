@@ -11,6 +11,7 @@ from torch import nn
 
 from fedleaf_client.data.dataset import Photo
 from fedleaf_client.data.digests import shuffled_order
+from fedleaf_client.data.labels.lab_file import UNSPECIFIED
 from fedleaf_client.ensemble.members import Ensemble
 from fedleaf_client.export import ood_statistics
 from fedleaf_client.export.graph import Graph, Tap
@@ -56,8 +57,11 @@ def detector_for(
     That is its first solved member's, if there is a limit for each crop. Otherwise the distance from the lab's own
     photos serves. `unseen` has the delivered offsets of solved members that held none of the lab's work.
     """
+    has_no_crop = any(leaf_class.crop == UNSPECIFIED for leaf_class in ensemble.trainer.dataset.classes)
     for name in ensemble.spec.solved[:1]:
         is_own = is_alone or name in ensemble.state.log.local
+        if has_no_crop and not is_own:
+            break  # Labs that name no crop teach one matrix together, though their crops may differ.
         shared = network.remoteness if network and not is_own and _first_solved(ensemble, network) == name else {}
         start = (unseen or {}).get(name)
         own = _own_limits(ensemble, name, start) if is_own or start is not None else {}
