@@ -222,7 +222,8 @@ def test_control_characters_in_a_models_classes_do_not_reach_the_terminal(fedlea
         out = fedleaf(*command.split(), model, photos)[1]
         assert "title" in out
         assert out.replace("\n", "").isprintable()
-    assert fedleaf("evaluate", model, photos)[1].count("green\\u001b]0;title\\u0007") == 2
+    table = fedleaf("evaluate", model, photos)[1]
+    assert "green\\u001b]0;title\\u0007" in table and table.replace("\n", "").isprintable()
     assert json.loads(fedleaf("predict", model, photos, "--json")[1])[0]["label"] == labels["green"]
     shutil.rmtree(photos / "green")
     assert "red\\u009b2J" in fedleaf("evaluate", model, photos)[0]

@@ -9,7 +9,7 @@ from support import CLASSES, cli, make_lab
 
 
 def test_a_printed_recipe_can_be_saved_and_used(tmp_path):
-    assert [line.split()[0] for line in cli("recipes").stdout.splitlines()][-2:] == ["jute", "plantifydr"]
+    assert [line.split()[0] for line in cli("recipes").stdout.splitlines()][-2:] == ["plantifydr", "tuned"]
     (tmp_path / "mine.toml").write_text(cli("recipes", "Jasmine").stdout)
     assert load_recipe(str(tmp_path / "mine.toml")) == load_recipe("jasmine")
 

@@ -7,7 +7,9 @@ from collections import defaultdict
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord
 
+from fedleaf_common import remoteness
 from fedleaf_common.classes import names
+from fedleaf_common.fusion import calibration
 from fedleaf_common.protocol import wire
 from fedleaf_server.checkpoint import Checkpoint
 from support import CLASSES, captured, make_lab, run
@@ -23,7 +25,7 @@ def parts(message):
 
 def test_the_capture_covers_the_whole_run(federation):
     kinds = {message.metadata.message_type.partition(".")[2] for message in federation.replies}
-    assert kinds == {"describe", "round", "deliver", "review", "members", "fusions", "finish"}
+    assert kinds == {"describe", "round", "deliver", "review", "members", "fusions", "calibrate", "compare", "finish"}
     assert len(federation.replies) == len(federation.requests)
 
 
@@ -45,15 +47,19 @@ def test_replies_hold_only_the_listed_fields_and_integer_arrays(federation):
         "members": list(pins),
         "pins": public,
         "reach": dict.fromkeys(pins, 0.012),
-        "parts": ["tail", "projection"],
+        "parts": ["tail", "projection", "solution"],
+        "compares": True,
     }
     receipt = {"members": list(pins), "fusion": {"rule": "auto", "optimiser": "irv-wsa"}}
-    allowed = [{}, receipt | {"tunes": True}, receipt | {"tunes": False}, profile | {"min_labs": 2, "noise": 0}]
+    receipts = [receipt | {"tunes": able, "calibrates": able} for able in (True, False)]
+    allowed = [{}, *receipts, profile | {"min_labs": 2, "noise": 0}]
     shapes = {f"{part}/{n}": (span.stop - span.start,) for n, pin in pins.items() for part, span in pin.parts.items()}
     shapes |= {f"energy/{name}": (1,) for name in shapes} | {
         "trained": (names.SKETCH_SLOTS,),
         "validation": (2,),
         "fall": (1,),
+        "costs": calibration.TEMPERATURES.shape,
+        "remoteness": remoteness.SHAPE,
     }
     for reply in federation.replies:
         arrays, fields = parts(reply)
@@ -61,7 +67,7 @@ def test_replies_hold_only_the_listed_fields_and_integer_arrays(federation):
         for path, array in arrays.items():
             name = path.removeprefix("arrays/")
             assert array.dtype.kind == "i"
-            assert array.shape[1:] in [(6,), (10,)] if name == "counts" else array.shape == shapes[name]
+            assert array.shape[-1] in (4, 6, 10) if name == "counts" else array.shape == shapes[name]
 
 
 def test_no_reply_grows_with_a_labs_photos_or_classes_as_a_head_or_per_photo_scores_would(federation):

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from fedleaf_client.training.local_baseline import train_round
 from fedleaf_client.training.state import TrainingState
 from fedleaf_client.training.trainer import LocalTrainer
@@ -18,7 +20,7 @@ class Finishing:
 
 
 def finish_solved(trainer: LocalTrainer, state: TrainingState, lacking_its_work: Collection[str]) -> Finishing:
-    """Take one more step of each shared solved member, and keep it if it lowers the error on the validation photos.
+    """Take one more step of each shared solved member, and keep it if it gets more validation photos right.
 
     A member that holds none of the lab's work always gets that step. The state is changed, but not saved.
     """
@@ -32,11 +34,18 @@ def finish_solved(trainer: LocalTrainer, state: TrainingState, lacking_its_work:
         offset = solver.finished(delivered, holds_own_work=name not in lacking_its_work)
         if name in lacking_its_work:
             unseen[name] = delivered
-        if name in unseen or solver.validation_error(offset) < solver.validation_error(delivered):
+        if name in unseen or _right(trainer, state, name, offset) > _right(trainer, state, name, delivered):
             state.offsets[name] = offset
             finished.append(name)
     state.rescore(finished)
     return Finishing(finished, unseen)
+
+
+def _right(trainer: LocalTrainer, state: TrainingState, name: str, offset: Floats) -> int:
+    """The validation photos that one member gets right. Its error would be no guide: any step lowers that by scale."""
+    columns = np.array(state.log.predictable)
+    (logits,) = trainer.logits({name: offset}, state.heads, trainer.validation)
+    return int((columns[logits[:, columns].argmax(1)] == trainer.truth(trainer.validation)).sum())
 
 
 def finish_trained(trainer: LocalTrainer, state: TrainingState, advance: Callable[[], None]) -> list[str]:

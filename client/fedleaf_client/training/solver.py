@@ -136,7 +136,7 @@ class Solver:
             by_crop = self.extractor.mapped(self.name, self._views(photos), measure)
         return by_crop[np.arange(len(photos)), self.crop_indexes([photo.label for photo in photos])]
 
-    def validation_error(self, offset: Floats) -> float:
+    def _validation_error(self, offset: Floats) -> float:
         """The summed squared distance of the validation photos from their anchors."""
         if not self.validation:
             return 0.0
@@ -177,7 +177,7 @@ class Solver:
         def error(ridge: float) -> float:
             residuals = problem.projection.left_out(ridge, self._groups)
             if residuals is None:
-                return self.validation_error(start + self._change(problem, ridge))
+                return self._validation_error(start + self._change(problem, ridge))
             return float(residuals[: len(self.photos)].square().sum())
 
         return min(_ALONE_RIDGES, key=error)
