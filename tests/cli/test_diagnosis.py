@@ -252,7 +252,10 @@ def test_the_manuals_example_on_plain_onnxruntime(model, tests, tmp_path):
     shutil.copy(next(tests.rglob("*.jpg")), tmp_path / "leaf.jpg")
     expected = api.load(model).predict(tmp_path / "leaf.jpg")
     printed = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True)
-    assert printed.strip() == f"{expected.label} {expected.probabilities[expected.label]:.0%} {expected.sure}"
+    label, percent, sure = printed.strip().rsplit(" ", 2)
+    assert (label, sure) == (expected.label, str(expected.sure))
+    # fedleaf decodes a large JPEG at a smaller scale, and the example in full.
+    assert int(percent.rstrip("%")) == pytest.approx(100 * expected.probabilities[expected.label], abs=1.5)
 
 
 def test_the_manuals_install_for_diagnosis_alone(model, tests, tmp_path):
