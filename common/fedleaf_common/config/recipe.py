@@ -66,7 +66,7 @@ class MemberRecipe(_Digested):
     frozen: bool = False
     solved: bool = False
     joined: tuple[Joined, ...] = Field((), max_length=4)
-    ridge: float = Field(0.8, ge=0.05, le=100)
+    ridge: float = Field(0.4, ge=0.05, le=100)
     views: int = Field(1, ge=1, le=64)
     solved_rounds: int = Field(0, ge=0)
 
