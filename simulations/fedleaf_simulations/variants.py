@@ -11,7 +11,9 @@ from fedleaf_common.config.user_files import validate
 from fedleaf_common.errors import FedleafError
 
 
-def variants(recipes: Sequence[str], backbones: Sequence[str], without: Sequence[str], usual: str = "default") -> dict[str, Recipe]:
+def variants(
+    recipes: Sequence[str], backbones: Sequence[str], without: Sequence[str], usual: str = "default"
+) -> dict[str, Recipe]:
     """The recipes to compare, by the names of their rows. With neither recipes nor backbones, the `usual` recipe."""
     if not recipes and not backbones:
         recipes = [usual]

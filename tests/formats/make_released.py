@@ -1,4 +1,4 @@
-"""The script that made 0.1.0.tar.xz and 0.2.0.tar.xz: small runs, as each release stored them.
+"""The script that made the archives beside it: small runs, as each release stored them.
 
 Run it with a release on the path, as `python make_released.py VERSION`. The photos are seeded noise, which the tests
 draw again. The backbone's weights are seeded too, and only a few channels of each layer are alive, so that whole models
@@ -29,8 +29,8 @@ LAB_OPTIONS = ("--weights", "weights", "--allow-two-labs", "--no-alone")
 _ALIVE = 4
 _PER_CLASS = 15
 _PORT = 28443
-_LEFT_OUT = shutil.ignore_patterns("cache", "link")
-"""What fedleaf makes again by itself."""
+_LEFT_OUT = shutil.ignore_patterns("cache", "link", "masked-answer.safetensors")
+"""What fedleaf makes again by itself, and masked values, which do not compress and which no later protocol reads."""
 
 
 def draw_photos(root):

@@ -1,4 +1,4 @@
-"""Whole runs, homes and server folders as 0.1.0 and 0.2.0 left them. make_released.py made the archives."""
+"""Whole runs, homes and server folders as 0.1.0 to 0.3.0 left them. make_released.py made the archives."""
 
 import json
 import tarfile
@@ -21,7 +21,7 @@ from processes import Site, free_port
 from support import run
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def release(request, tmp_path, monkeypatch):
     """Work in a folder with that release's files, and the photos that they were made from."""
     with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
@@ -31,7 +31,7 @@ def release(request, tmp_path, monkeypatch):
     return tmp_path
 
 
-with_a_server = pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+with_a_server = pytest.mark.parametrize("release", ["0.2.0", "0.3.0"], indirect=True)
 
 
 def simulate(out, **options):
@@ -74,7 +74,12 @@ def test_a_model_gives_the_answers_that_it_gave_then(release):
 def test_evaluate_knows_the_photos_that_a_model_trained_on(release):
     sides = [photo["side"] for photo in read_json("finished/labs/north/photos.json")["photos"]]
     measured = api.evaluate(api.load("finished/labs/north/model.onnx"), "photos/north")
-    assert (measured.training_known, measured.photos, measured.accuracy) == (True, sides.count("test"), 1)
+    unseen = (
+        ("test",)
+        if read_json("finished/results.json")["labs"]["north"]["trained_on_validation"]
+        else ("test", "validation")
+    )
+    assert (measured.training_known, measured.photos, measured.accuracy) == (True, sum(map(sides.count, unseen)), 1)
 
 
 @pytest.mark.slow
