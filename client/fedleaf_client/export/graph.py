@@ -65,7 +65,7 @@ class Branch(nn.Module):
         embed = self.own_tail or self.backbone.embed
         embedding = embed(features).unflatten(0, (photos.shape[0], -1))
         if self.is_solved:
-            return [embedding, features.unflatten(0, (photos.shape[0], -1))[:, 0]]
+            return [embedding, torch.unflatten(features, 0, (photos.shape[0], -1))[:, 0]]
         return [embedding, pooling.moments(features) if self.signs_by_trunk else embedding[:, 0]]
 
 
