@@ -1,5 +1,7 @@
 """The figures on diagnosis in docs/benchmarks.md, for the models of a finished run of the scenario `twelve`.
 
+`declining` also takes one of `sources`.
+
 python -m benchmarks.diagnosis declining|speed|int8|heat LEAVES RUN
 """
 
@@ -41,7 +43,7 @@ def declining(leaves: Path, run: Path, development: bool = False) -> None:
     """The share of each kind of picture that is declined. Every lab gets other pictures."""
     declined: dict[str, list[bool]] = defaultdict(list)
     for seed, (lab, model) in enumerate(_models(run)):
-        for kind, picture in _strangers(leaves, lab.partition("-")[0], seed, DEVELOPMENT if development else TEST):
+        for kind, picture in _strangers(leaves, lab, seed, DEVELOPMENT if development else TEST):
             reading = model.read(Path(), _saved(picture))
             sure = is_sure(reading.probabilities, np.array(reading.strangeness), model.metadata.sure_from)
             declined[kind].append(not sure)
@@ -138,7 +140,8 @@ def _scored(leaves: Path, crop: str, scored: slice) -> list[tuple[Path, str]]:
     return [(photo, label) for label, photos in classes_of(leaves, CROPS[crop]) for photo in photos[scored]]
 
 
-def _strangers(leaves: Path, crop: str, seed: int, scored: slice) -> Iterator[tuple[str, Image.Image]]:
+def _strangers(leaves: Path, lab: str, seed: int, scored: slice) -> Iterator[tuple[str, Image.Image]]:
+    crop = lab.partition("-")[0]
     rng = np.random.default_rng(seed)
 
     def some(photos: Sequence[Path], count: int) -> list[Image.Image]:
@@ -147,13 +150,15 @@ def _strangers(leaves: Path, crop: str, seed: int, scored: slice) -> Iterator[tu
     def of(crop: str) -> list[Path]:
         return [photo for photo, _ in _scored(leaves, crop, scored)]
 
-    for other in sorted(CROPS.keys() - {crop}):
-        yield from (("crop in the federation", picture) for picture in some(of(other), _EACH_KIND))
-    outside = [p for _, photos in classes_of(leaves, "plantvillage/[!T]*") for p in photos[_TUNED_ON:]]
-    kind = "crop outside it, shot alike" if crop == "tomato" else "crop outside it"
-    yield from ((kind, picture) for picture in some(outside, (8 if crop == "tomato" else 2) * _EACH_KIND))
+    for other in sorted(CROPS.keys() - {crop, "tomato"}):
+        yield from (("another crop", picture) for picture in some(of(other), _EACH_KIND))
+    classes = classes_of(leaves, "plantvillage/*")
+    studio = [p for label, photos in classes if not label.lower().startswith(crop) for p in photos[_TUNED_ON:]]
+    is_alike = crop == "tomato" or lab.endswith("plantvillage")
+    kind = "another PlantVillage crop, at a PlantVillage lab" if is_alike else "another crop"
+    yield from ((kind, picture) for picture in some(studio, (8 if is_alike else 2) * _EACH_KIND))
     yield from non_leaves(_EACH_KIND, 100 + seed)
-    for picture in some(of(crop), _EACH_KIND):
+    for picture in some(of(crop), _EACH_KIND) if crop in CROPS else ():
         yield "blurred", picture.filter(ImageFilter.GaussianBlur(picture.width / 50))
         yield "dark", ImageEnhance.Brightness(picture).enhance(0.1)
 
