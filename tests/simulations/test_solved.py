@@ -72,6 +72,7 @@ def test_a_solved_member_learns_a_class_from_partners_and_exports_what_it_scored
     lab = results.labs["a"]
     assert len(results.rounds) == 3, "the recipe's"
     assert lab.test.federated.per_class[CLASSES[2]].recall >= 0.75 > lab.test.alone.per_class[CLASSES[2]].recall
+    assert lab.finished == [], "a finish would weaken the borrowed class"
     assert results.gain.photos == sum(lab.choice.validation_photos for lab in results.labs.values())
     model = fedleaf.load(tmp_path / "labs" / "a" / "model.onnx")
     measured = fedleaf.evaluate(model, labs.folders[0])

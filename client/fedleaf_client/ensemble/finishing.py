@@ -22,12 +22,14 @@ class Finishing:
 def finish_solved(trainer: LocalTrainer, state: TrainingState, lacking_its_work: Collection[str]) -> Finishing:
     """Take one more step of each shared solved member, and keep it if it gets more validation photos right.
 
-    A member that holds none of the lab's work always gets that step. The state is changed, but not saved.
+    A member that holds none of the lab's work always gets that step. Any other gets none if the lab learns classes
+    from its partners: the step weakens those, and no validation photo would show it. The state is changed, but not saved.
     """
     finished = []
     unseen = {}
     for name in trainer.extractor.spec.solved:
-        if name in state.log.local:
+        borrows = state.log.predictable != trainer.own
+        if name in state.log.local or (borrows and name not in lacking_its_work):
             continue
         solver = trainer.solver(name, state.heads)
         delivered = state.offsets[name]

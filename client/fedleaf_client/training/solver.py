@@ -25,7 +25,8 @@ _FINISHING_STEPS = 7
 """A finish is as short as one of so many steps, if the weights hold the lab's work already."""
 _RIDGE_PER_PHOTO = 0.001
 _ALONE_RIDGES = (0.03, 0.1, 0.3, 1.0, 3.0)
-_FAMILIARITY_RIDGE = 0.5
+_FAMILIARITY_RIDGE = 4.0
+"""A lower one declines no better, and lets the layer's error tell nearly every training photo from others."""
 _FAMILIARITY_PHOTOS = 100
 """Beyond so many photos that ridge grows with them, or a large lab would teach the layer to imitate on any picture."""
 _FEWEST_STEPS = 0.5
