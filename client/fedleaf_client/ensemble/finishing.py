@@ -23,7 +23,8 @@ def finish_solved(trainer: LocalTrainer, state: TrainingState, lacking_its_work:
     """Take one more step of each shared solved member, and keep it if it gets more validation photos right.
 
     A member that holds none of the lab's work always gets that step. Any other gets none if the lab learns classes
-    from its partners: the step weakens those, and no validation photo would show it. The state is changed, but not saved.
+    from its partners: the step weakens those, and no validation photo would show it.
+    The state is changed, but not saved.
     """
     finished = []
     unseen = {}
